@@ -1,0 +1,37 @@
+// The operations that the model is written in. Each enqueues its work on a queue and returns; a
+// failure is reported by the queue's next wait. Pointers in arguments are device memory, 16-byte
+// aligned, unless they say otherwise.
+#pragma once
+
+#include "kernels/ops/bytes.h"
+#include "kernels/ops/kda.h"
+#include "kernels/ops/linear.h"
+#include "kernels/ops/mla.h"
+#include "kernels/ops/moe.h"
+#include "kernels/ops/sample.h"
+
+struct queue;
+
+// The largest work that a queue will be given, from which a back end sizes its scratch memory.
+struct op_limits {
+    int32_t tokens;
+    int32_t rows;
+    int32_t hidden;
+    int32_t dense_width;
+    int32_t vocab;
+    int32_t kda_heads;
+    int32_t mla_heads;
+    struct moe_shape moe;
+};
+
+struct ops {
+    void (*embed)(struct queue *queue, const struct embed_args *args);
+    void (*project)(struct queue *queue, const struct project_args *args);
+    void (*accumulate)(struct queue *queue, const struct accumulate_args *args);
+    void (*kda)(struct queue *queue, const struct kda_args *args);
+    void (*mla)(struct queue *queue, const struct mla_args *args);
+    void (*moe)(struct queue *queue, const struct moe_args *args);
+    void (*sample)(struct queue *queue, const struct sample_args *args);
+    void (*digest)(struct queue *queue, const struct digest_args *args);
+    void (*randomize)(struct queue *queue, const struct randomize_args *args);
+};

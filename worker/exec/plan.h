@@ -1,0 +1,62 @@
+// One step's work, as the scheduler describes it: ids and tokens, no device pointers.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "kernels/ops/batch.h"
+#include "kernels/ops/sample.h"
+
+struct token_bias {
+    int32_t token;
+    float bias;
+};
+
+// Gives a lane to a sequence. Penalties are rebuilt from the tokens.
+struct plan_lane {
+    int32_t lane;
+    struct sampling sampling;
+    const int32_t *tokens; // The prompt, then what was drawn so far.
+    int32_t token_count;
+    int32_t prompt_tokens;
+    const struct token_bias *biases;
+    int32_t bias_count;
+    const int32_t *stop_tokens; // Withheld before sampling.min_position.
+    int32_t stop_count;
+};
+
+// Copies the first `tokens` lines of a page, so that a fork can append to its own last page.
+struct plan_page_copy {
+    int32_t from;
+    int32_t to;
+    int32_t tokens;
+};
+
+struct plan_row {
+    int32_t count;
+    int32_t position;
+    int32_t slot_in;
+    int32_t slot_out;
+    const int32_t *pages; // Covers position + count tokens.
+    // NULL stands for one token: the last that lanes[0] drew, which the host may not have seen yet.
+    const int32_t *tokens;
+    // Each of these lanes draws from the logits that follow the row's last token.
+    const int32_t *lanes;
+    int32_t lane_count;
+    // Prompt log-probabilities: tokens[1] to tokens[scored_count] are scored. At most `count`, so
+    // `tokens` may be read one past the row.
+    int32_t scored_count;
+    int32_t top_count; // Alternatives listed with each draw and score.
+};
+
+// Lanes are set up first, then pages copied, then rows run. Rows may come in any order. The results
+// are in row order: each row's scores, then its draws.
+struct plan {
+    const struct plan_lane *lanes;
+    int32_t lane_count;
+    const struct plan_page_copy *page_copies;
+    int32_t page_copy_count;
+    const struct plan_row *rows;
+    int32_t row_count;
+};
