@@ -1,0 +1,1 @@
+deltad_add_folders(*)
