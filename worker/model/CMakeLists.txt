@@ -1,0 +1,3 @@
+pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET GLOBAL libxxhash)
+
+deltad_library(worker_model common PkgConfig::XXHASH)

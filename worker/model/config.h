@@ -1,0 +1,41 @@
+// A Kimi Linear model's shape, from its config.json.
+#pragma once
+
+#include "common/status.h"
+#include "kernels/ops.h"
+
+enum {
+    MODEL_MAX_LAYERS = 256
+};
+
+enum mixer_kind {
+    MIXER_KDA,
+    MIXER_MLA,
+};
+
+enum ffn_kind {
+    FFN_DENSE,
+    FFN_MOE,
+};
+
+struct layer_config {
+    enum mixer_kind mixer;
+    enum ffn_kind ffn;
+};
+
+// The sizes of a kind of layer that the model lacks are 0.
+struct model_config {
+    int32_t hidden;
+    int32_t vocab;
+    int32_t context_tokens;
+    int32_t kda_heads;
+    int32_t mla_heads;
+    int32_t dense_width;
+    struct moe_shape moe;
+    float norm_epsilon;
+    int32_t layer_count;
+    struct layer_config layers[MODEL_MAX_LAYERS];
+};
+
+// Reads config.json in `folder`. Refuses any setting whose arithmetic is not implemented.
+enum status model_config_load(const char *folder, struct model_config *config, struct error *error);
