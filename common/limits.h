@@ -1,0 +1,18 @@
+// Bounds on what clients and peers may send. Each is above real use, and a refusal names it.
+#pragma once
+
+enum {
+    LIMIT_MESSAGE_BYTES = 64 << 20, // One gRPC message or HTTP body.
+    LIMIT_CHOICES = 128,            // `n`
+    LIMIT_STOP_STRINGS = 64,
+    LIMIT_STOP_STRING_BYTES = 1024,
+    LIMIT_STOP_TOKENS = 256,
+    LIMIT_LOGIT_BIASES = 4096,
+    LIMIT_TOP_LOGPROBS = 20,
+    LIMIT_CHAT_MESSAGES = 65536,
+    LIMIT_TOOLS = 1024,
+    LIMIT_NAME_BYTES = 128, // Request ids and context names.
+    LIMIT_CACHE_SALT_BYTES = 1024,
+    LIMIT_WORKERS = 1024,
+    LIMIT_UNREAD_BYTES = 4 << 20, // Output held for one client that does not read it.
+};
