@@ -1,0 +1,1 @@
+deltad_library(kernels_cpu common)

@@ -1,0 +1,14 @@
+// The CPU's operations. Their contracts are in kernels/ops/.
+#pragma once
+
+#include "kernels/ops.h"
+
+void cpu_embed(struct queue *queue, const struct embed_args *args);
+void cpu_project(struct queue *queue, const struct project_args *args);
+void cpu_accumulate(struct queue *queue, const struct accumulate_args *args);
+void cpu_kda(struct queue *queue, const struct kda_args *args);
+void cpu_mla(struct queue *queue, const struct mla_args *args);
+void cpu_moe(struct queue *queue, const struct moe_args *args);
+void cpu_sample(struct queue *queue, const struct sample_args *args);
+void cpu_digest(struct queue *queue, const struct digest_args *args);
+void cpu_randomize(struct queue *queue, const struct randomize_args *args);
