@@ -27,6 +27,10 @@ struct token_list {
 struct text_span text_of(const char *string);
 bool text_equal(struct text_span left, struct text_span right);
 bool text_is(struct text_span text, const char *string);
+struct text_span text_without_prefix(struct text_span text, const char *prefix);
+struct text_span text_without_bom(struct text_span text);
+// Without the ASCII white space at either end.
+struct text_span text_trimmed(struct text_span text);
 
 struct text_span text_view(const struct text_buffer *buffer);
 void text_append(struct text_buffer *buffer, struct text_span text);

@@ -4,6 +4,12 @@
 
 #include "daemon/text/tokenizer.h"
 
+#define CHAT_CALL_PREFIX "functions."
+
+enum {
+    CHAT_MAX_MESSAGES = 50000
+};
+
 struct chat_call {
     struct text_span id; // Any; calls and their results are renumbered as functions.NAME:N.
     struct text_span name;
@@ -52,3 +58,6 @@ struct chat_opening {
 enum status chat_render(const struct tokenizer *tokenizer, const struct chat *chat,
                         size_t max_tokens, struct token_list *tokens, struct chat_opening *opening,
                         struct error *error);
+
+// The id that the model knows a call by; it is also the only place where the name appears.
+void chat_write_call_id(struct text_buffer *out, struct text_span name, size_t number);

@@ -1,0 +1,253 @@
+#include "daemon/text/chat.h"
+
+#include <stdlib.h>
+
+#include "common/alloc.h"
+#include "common/arith.h"
+#include "daemon/text/json.h"
+#include "daemon/text/utf8.h"
+
+enum {
+    QUOTED_BYTES = 64 // Of a client's text, in a message.
+};
+
+struct past_call {
+    struct text_span name;
+    size_t twin; // The next call of the same message that has the same id, or this one.
+};
+
+// Text gathers until the next control token, because it is split into pieces as a whole. The first
+// failure sticks.
+struct renderer {
+    const struct tokenizer *tokenizer;
+    size_t max_tokens;
+    struct token_list *tokens;
+    struct text_buffer text;
+    struct past_call *calls;
+    size_t call_count;
+    size_t call_capacity;
+    json_t *call_numbers; // From a client's id to the call that its next result answers.
+    enum status status;
+    struct error *error;
+};
+
+static void flush_text(struct renderer *renderer) {
+    if (renderer->status == STATUS_OK) {
+        renderer->status =
+            tokenizer_encode(renderer->tokenizer, text_view(&renderer->text), ENCODE_ORDINARY,
+                             renderer->max_tokens, renderer->tokens, renderer->error);
+    }
+    text_truncate(&renderer->text, 0);
+}
+
+static void put_control(struct renderer *renderer, enum control_token control) {
+    flush_text(renderer);
+    token_list_push(renderer->tokens, tokenizer_control(renderer->tokenizer, control));
+}
+
+static void open_turn(struct renderer *renderer, enum control_token opener, struct text_span name) {
+    put_control(renderer, opener);
+    text_append(&renderer->text, name);
+    put_control(renderer, CONTROL_TURN_MIDDLE);
+}
+
+void chat_write_call_id(struct text_buffer *out, struct text_span name, size_t number) {
+    text_append_string(out, CHAT_CALL_PREFIX);
+    text_append(out, name);
+    text_printf(out, ":%zu", number);
+}
+
+static json_t *find_call(const struct renderer *renderer, struct text_span id) {
+    return json_object_getn(renderer->call_numbers, id.bytes > 0 ? id.data : "", id.bytes);
+}
+
+// Some clients give every call the same id. Results then answer them in order.
+static void remember_calls(struct renderer *renderer, const struct chat_message *message) {
+    size_t first = renderer->call_count;
+    renderer->call_count += message->call_count;
+    renderer->calls = alloc_reserve(renderer->calls, &renderer->call_capacity, renderer->call_count,
+                                    sizeof *renderer->calls);
+    for (size_t number = renderer->call_count; number-- > first;) {
+        const struct chat_call *call = &message->calls[number - first];
+        size_t twin = json_integer_value(find_call(renderer, call->id));
+        renderer->calls[number] = (struct past_call){call->name, MAX(twin, number)};
+        json_object_setn_new_nocheck(renderer->call_numbers,
+                                     call->id.bytes > 0 ? call->id.data : "", call->id.bytes,
+                                     json_integer((json_int_t)number));
+    }
+}
+
+static void put_calls(struct renderer *renderer, const struct chat_message *message) {
+    size_t first = renderer->call_count;
+    remember_calls(renderer, message);
+    put_control(renderer, CONTROL_CALLS_BEGIN);
+    for (size_t i = 0; i < message->call_count; i++) {
+        put_control(renderer, CONTROL_CALL_BEGIN);
+        chat_write_call_id(&renderer->text, message->calls[i].name, first + i);
+        put_control(renderer, CONTROL_CALL_ARGUMENTS);
+        text_append(&renderer->text, message->calls[i].arguments);
+        put_control(renderer, CONTROL_CALL_END);
+    }
+    put_control(renderer, CONTROL_CALLS_END);
+}
+
+static void put_result_heading(struct renderer *renderer, struct text_span id) {
+    text_append_string(&renderer->text, "## Return of ");
+    json_t *found = find_call(renderer, id);
+    size_t number = json_integer_value(found);
+    if (found && number < renderer->call_count) {
+        chat_write_call_id(&renderer->text, renderer->calls[number].name, number);
+        json_integer_set(found, (json_int_t)renderer->calls[number].twin);
+    } else {
+        text_append(&renderer->text, id); // The client has dropped the call from its history.
+    }
+    text_append_string(&renderer->text, "\n");
+}
+
+static void put_message(struct renderer *renderer, const struct chat_message *message) {
+    enum control_token opener = text_is(message->role, "user")        ? CONTROL_USER
+                                : text_is(message->role, "assistant") ? CONTROL_ASSISTANT
+                                                                      : CONTROL_SYSTEM;
+    open_turn(renderer, opener, message->name.bytes > 0 ? message->name : message->role);
+    if (text_is(message->role, "tool")) {
+        put_result_heading(renderer, message->call_id);
+    }
+    text_append(&renderer->text, message->content);
+    if (message->call_count > 0) {
+        put_calls(renderer, message);
+    }
+}
+
+static enum status check_message(const struct chat_message *message, struct error *error) {
+    static const char *const ROLES[] = {"system", "developer", "user", "assistant", "tool"};
+    bool known = false;
+    for (size_t i = 0; i < COUNT_OF(ROLES); i++) {
+        known |= text_is(message->role, ROLES[i]);
+    }
+    if (!known) {
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "role must be system, developer, user, assistant or tool");
+    }
+    if (message->call_count > 0 && !text_is(message->role, "assistant")) {
+        return error_set(error, STATUS_INVALID_ARGUMENT, "only the assistant makes tool_calls");
+    }
+    for (size_t i = 0; i < message->call_count; i++) {
+        if (message->calls[i].name.bytes == 0) {
+            return error_set(error, STATUS_INVALID_ARGUMENT, "tool_calls[%zu] names no function",
+                             i);
+        }
+    }
+    return utf8_check(message->content, error);
+}
+
+static enum status check_messages(const struct chat *chat, struct error *error) {
+    if (chat->message_count == 0 || chat->message_count > CHAT_MAX_MESSAGES) {
+        return error_set(error, STATUS_INVALID_ARGUMENT, "messages must hold 1 to %d messages",
+                         CHAT_MAX_MESSAGES);
+    }
+    for (size_t i = 0; i < chat->message_count; i++) {
+        if (check_message(&chat->messages[i], error) != STATUS_OK) {
+            return error_prefix(error, "messages[%zu]", i);
+        }
+    }
+    return STATUS_OK;
+}
+
+static struct text_span tool_name(const json_t *tools, size_t index) {
+    json_t *function = json_object_get(json_array_get(tools, index), "function");
+    return json_text(json_object_get(function, "name"));
+}
+
+static enum status check_tools(const struct chat *chat, const json_t *tools, struct error *error) {
+    if (tools && !json_is_array(tools) && !json_is_null(tools)) {
+        return error_set(error, STATUS_INVALID_ARGUMENT, "tools must be an array");
+    }
+    bool declared = false;
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        json_t *type = json_given(json_array_get(tools, i), "type");
+        if ((type && !text_is(json_text(type), "function")) || tool_name(tools, i).bytes == 0) {
+            return error_set(error, STATUS_INVALID_ARGUMENT,
+                             "tools[%zu] must have the type \"function\" and a function.name", i);
+        }
+        declared |= text_equal(tool_name(tools, i), chat->tool_name);
+    }
+    if (chat->tool_choice == TOOL_CHOICE_NAMED && !declared) {
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "tool_choice names the function \"%.*s\", which is not in tools",
+                         (int)MIN(chat->tool_name.bytes, QUOTED_BYTES),
+                         chat->tool_name.bytes > 0 ? chat->tool_name.data : "");
+    }
+    bool forced =
+        chat->tool_choice == TOOL_CHOICE_REQUIRED || chat->tool_choice == TOOL_CHOICE_NAMED;
+    if (forced && (json_array_size(tools) == 0 || chat->ending != CHAT_OPEN_ANSWER)) {
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "this tool_choice needs tools, and a new turn for the assistant");
+    }
+    return STATUS_OK;
+}
+
+// Begins the call that the client insists on, and returns how many tokens that took.
+static size_t force_call(struct renderer *renderer, const struct chat *chat, const json_t *tools) {
+    size_t start = renderer->tokens->count;
+    bool named = chat->tool_choice == TOOL_CHOICE_NAMED;
+    if (named || chat->tool_choice == TOOL_CHOICE_REQUIRED) {
+        put_control(renderer, CONTROL_CALLS_BEGIN);
+        put_control(renderer, CONTROL_CALL_BEGIN);
+        if (named || json_array_size(tools) == 1) {
+            chat_write_call_id(&renderer->text, named ? chat->tool_name : tool_name(tools, 0),
+                               renderer->call_count);
+            put_control(renderer, CONTROL_CALL_ARGUMENTS);
+        }
+    }
+    return renderer->tokens->count - start;
+}
+
+static void put_chat(struct renderer *renderer, const struct chat *chat, json_t *tools,
+                     struct chat_opening *opening) {
+    *opening = (struct chat_opening){.has_tools = json_array_size(tools) > 0};
+    if (opening->has_tools) {
+        open_turn(renderer, CONTROL_SYSTEM, text_of("tool_declare"));
+        json_write(&renderer->text, tools, JSON_STYLE_SCHEMA);
+        put_control(renderer, CONTROL_TURN_END);
+    }
+    for (size_t i = 0; i < chat->message_count && renderer->status == STATUS_OK; i++) {
+        put_message(renderer, &chat->messages[i]);
+        if (chat->ending != CHAT_CONTINUE_LAST || i + 1 < chat->message_count) {
+            put_control(renderer, CONTROL_TURN_END);
+        }
+    }
+    if (chat->ending == CHAT_OPEN_ANSWER) {
+        open_turn(renderer, CONTROL_ASSISTANT, text_of("assistant"));
+        opening->forced_tokens = force_call(renderer, chat, tools);
+    }
+    opening->earlier_calls = renderer->call_count;
+    flush_text(renderer);
+}
+
+enum status chat_render(const struct tokenizer *tokenizer, const struct chat *chat,
+                        size_t max_tokens, struct token_list *tokens, struct chat_opening *opening,
+                        struct error *error) {
+    if (tokenizer_check_chat(tokenizer, error) || check_messages(chat, error)) {
+        return error->status;
+    }
+    json_t *tools = NULL;
+    if (chat->tools_json.bytes > 0 && json_parse(chat->tools_json, &tools, error) != STATUS_OK) {
+        return error_prefix(error, "tools");
+    }
+    struct renderer renderer = {
+        .tokenizer = tokenizer,
+        .max_tokens = max_tokens,
+        .tokens = tokens,
+        .call_numbers = json_object(),
+        .status = check_tools(chat, tools, error),
+        .error = error,
+    };
+    if (renderer.status == STATUS_OK) {
+        put_chat(&renderer, chat, tools, opening);
+    }
+    json_decref(renderer.call_numbers);
+    free(renderer.calls);
+    text_release(&renderer.text);
+    json_decref(tools);
+    return renderer.status;
+}
