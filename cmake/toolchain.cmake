@@ -30,7 +30,7 @@ if(DELTAD_CUDA AND CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_ARCHITECTURES OFF) # CMake 3.25 cannot spell sm_90a.
   enable_language(CUDA)
   find_package(CUDAToolkit REQUIRED)
-  set(CMAKE_CUDA_STANDARD 17)
+  set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_FLAGS_RELEASE "-O3")
   string(APPEND CMAKE_CUDA_FLAGS " -gencode=arch=compute_90a,code=sm_90a -Xcompiler=-Wall")
 else()

@@ -6,7 +6,7 @@
 
 typedef uint16_t bf16;
 
-static inline float bf16_to_float(bf16 value) {
+static inline __attribute__((always_inline)) float bf16_to_float(bf16 value) {
     uint32_t bits = (uint32_t)value << 16;
     float result;
     memcpy(&result, &bits, sizeof result);
@@ -14,7 +14,7 @@ static inline float bf16_to_float(bf16 value) {
 }
 
 // Rounds to the nearest, ties to even. NaN stays NaN.
-static inline bf16 bf16_from_float(float value) {
+static inline __attribute__((always_inline)) bf16 bf16_from_float(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     uint32_t rounded = bits + 0x7fff + ((bits >> 16) & 1);

@@ -22,6 +22,9 @@ struct device {
     const struct ops *ops;
 
     void (*close)(struct device *device);
+    // Makes this the calling thread's GPU, for libraries that call CUDA themselves. NULL on the
+    // CPU.
+    void (*bind_thread)(struct device *device);
     void (*memory)(struct device *device, size_t *free_bytes, size_t *total_bytes);
     // Both give 256-byte aligned memory with any contents, or NULL. Pinned memory is host memory
     // that copies can use without blocking.
@@ -54,7 +57,7 @@ struct device {
     void (*recording_close)(struct recording *recording);
 };
 
-// The GPUs that this process can see: 0 with no driver or no CUDA back end.
+// The GPUs that this process can use: 0 with no working driver or no CUDA back end.
 int32_t device_gpu_count(void);
 
 // DEVICE_AUTO takes GPU `index` if there is any GPU, and the CPU otherwise. A GPU that this build

@@ -5,7 +5,8 @@
 
 enum {
     MAX_TOP_LOGPROBS = 20,
-    NO_LANE = -1,
+    SCORE_ONLY = -1,
+    PADDING_JOB = -2,
 };
 
 // Applied in this order: bias, penalties, temperature, min-p, top-k, top-p.
@@ -32,10 +33,10 @@ struct token_state {
 #define TOKEN_COUNT_MASK 0x3fffffffU
 
 struct sample_job {
-    int32_t logits_line; // Negative for padding, which touches nothing.
-    int32_t lane;        // NO_LANE scores `token` and draws nothing.
-    int32_t token;
-    int32_t position; // Of the token to draw. The draw depends on this and the seed alone.
+    struct sampling sampling;
+    int32_t lane;     // Or SCORE_ONLY, or PADDING_JOB, which touches nothing.
+    int32_t token;    // The one that SCORE_ONLY scores.
+    int32_t position; // Of the token to draw. The noise depends on this and the seed alone.
     int32_t top_count;
 };
 
@@ -53,8 +54,7 @@ struct sample_args {
     int32_t job_count;
     int32_t vocab;
     const struct sample_job *jobs;
-    const float *logits;              // [lines][vocab]
-    const struct sampling *lanes;     // [lane]
+    const float *logits;              // [job_count][vocab]
     struct token_state *token_states; // [lane][vocab]
     int32_t *lane_tokens;             // [lane]
     struct sample_result *results;    // [job_count]

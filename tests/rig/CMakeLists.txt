@@ -1,0 +1,2 @@
+add_library(rig STATIC rig.c)
+target_link_libraries(rig PUBLIC kernels)
