@@ -12,7 +12,8 @@
 
 #include "common/status.h"
 
-#define RPC_NO_DEADLINE INT64_MAX
+// The DNS name in the certificates of coordinators and workers, whatever their addresses.
+#define RPC_CLUSTER_NAME "deltad-cluster"
 
 struct event_base;
 struct rpc;
@@ -34,6 +35,13 @@ struct rpc_tls {
     const char *authority; // A server then requires client certificates signed by it.
     const char *peer_name; // For a channel: the name to expect, if not the address's host.
 };
+
+// Whether only this host can reach `address`: a unix socket, or a name for loopback alone.
+bool rpc_address_is_private(const char *address);
+
+// Names a file that is missing, not PEM, out of date, or not the other's match. Servers and
+// channels do this themselves.
+enum status rpc_tls_check(const struct rpc_tls *tls, struct error *error);
 
 // ---- Calls, on either side ----
 
@@ -89,14 +97,15 @@ void rpc_server_add(struct rpc_server *server, const struct rpc_method *methods,
 // The address as given, with the port that was chosen if it was 0.
 const char *rpc_server_address(const struct rpc_server *server);
 
+// Calls `visit` with the path of each method added.
+void rpc_server_list(const struct rpc_server *server,
+                     void (*visit)(void *context, const char *path), void *context);
+
 // `handlers` must outlive the call.
 void rpc_call_attach(struct rpc_call *call, const struct rpc_handlers *handlers, void *context);
 
 // The value of a request header, or NULL. Valid as long as the handle.
 const char *rpc_call_metadata(const struct rpc_call *call, const char *key);
-
-// On the clock of clock_now_ns, or RPC_NO_DEADLINE.
-int64_t rpc_call_deadline_ns(const struct rpc_call *call);
 
 // Ends the call once what is queued has been sent. `error` is NULL for success.
 void rpc_call_finish(struct rpc_call *call, const struct error *error);
