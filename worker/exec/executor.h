@@ -52,3 +52,6 @@ void executor_launch(struct executor *executor, const struct plan *plan);
 // Waits for the oldest step in flight. A failure means that the device is lost.
 enum status executor_finish(struct executor *executor, struct step_output *output,
                             struct error *error);
+
+// The tokens that each routed expert has taken so far, as [layer][expert]. Waits for the device.
+enum status executor_expert_tokens(struct executor *executor, int32_t *counts, struct error *error);

@@ -1,0 +1,324 @@
+#include "worker/exec/executor.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+#include "common/alloc.h"
+#include "worker/exec/forward.h"
+#include "worker/exec/lanes.h"
+
+enum {
+    MIN_LOGIT_LINES = 64,
+    LANE_UPLOADS = 8, // A launch waits only if more lanes with penalties than this start at once.
+    BUFFER_ALIGNMENT = 1024,
+};
+
+// The batch sizes that decode steps are recorded at. A batch is padded to the next.
+static const int32_t recorded_rows[] = {
+    1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, MAX_BATCH_ROWS};
+
+// Pinned memory for one step in flight.
+struct flight {
+    char *inputs;
+    struct sample_result *results;
+    int32_t result_count;
+    struct fence *done;
+};
+
+struct lane_upload {
+    struct token_state *states;
+    struct fence *done;
+};
+
+struct executor {
+    struct device *device;
+    struct executor_limits limits;
+    struct forward pass;
+    char *device_memory;
+    char *pinned_memory;
+    char *inputs;
+    struct sampling *samplings;
+    struct recording *recordings[COUNT_OF(recorded_rows)];
+    struct flight flights[EXECUTOR_DEPTH];
+    uint64_t launched;
+    uint64_t finished;
+    struct lane_upload uploads[LANE_UPLOADS];
+    uint64_t uploaded;
+};
+
+// Carving from no memory only adds up the sizes.
+struct carver {
+    char *memory;
+    size_t bytes;
+};
+
+static void *carve(struct carver *carver, size_t count, size_t item_bytes) {
+    void *part = carver->memory == NULL ? NULL : carver->memory + carver->bytes;
+    carver->bytes += ROUND_UP(count * item_bytes, BUFFER_ALIGNMENT);
+    return part;
+}
+
+static size_t expert_counter_count(const struct model_config *config) {
+    return (size_t)config->layer_count * config->moe.experts;
+}
+
+static size_t carve_device_memory(struct executor *executor) {
+    struct forward *pass = &executor->pass;
+    const struct model_config *config = pass->config;
+    struct executor_limits limits = executor->limits;
+    size_t tokens = limits.step_tokens;
+    size_t mixed_width = MAX(config->kda_heads * KDA_HEAD_DIM, config->mla_heads * MLA_VALUE_DIM);
+    struct carver from = {executor->device_memory, 0};
+    executor->inputs = carve(&from, step_max_bytes(limits), 1);
+    pass->residual = carve(&from, tokens * config->hidden, sizeof(float));
+    pass->projected = carve(&from, tokens * forward_projected_width(config), sizeof(bf16));
+    pass->mixed = carve(&from, tokens * mixed_width, sizeof(bf16));
+    pass->logits = carve(&from, (size_t)pass->logit_lines * config->vocab, sizeof(float));
+    pass->token_states =
+        carve(&from, (size_t)limits.lanes * config->vocab, sizeof(struct token_state));
+    pass->lane_tokens = carve(&from, limits.lanes, sizeof(int32_t));
+    pass->results = carve(&from, step_max_jobs(limits), sizeof(struct sample_result));
+    pass->expert_tokens = carve(&from, expert_counter_count(config), sizeof(int32_t));
+    return from.bytes;
+}
+
+static size_t carve_pinned_memory(struct executor *executor) {
+    struct carver from = {executor->pinned_memory, 0};
+    for (size_t i = 0; i < EXECUTOR_DEPTH; i++) {
+        struct flight *flight = &executor->flights[i];
+        flight->inputs = carve(&from, step_max_bytes(executor->limits), 1);
+        flight->results = carve(&from, step_max_jobs(executor->limits), sizeof *flight->results);
+    }
+    for (size_t i = 0; i < LANE_UPLOADS; i++) {
+        executor->uploads[i].states =
+            carve(&from, executor->pass.config->vocab, sizeof(struct token_state));
+    }
+    return from.bytes;
+}
+
+static enum status take_memory(struct executor *executor, struct error *error) {
+    struct device *device = executor->device;
+    size_t device_bytes = carve_device_memory(executor);
+    executor->device_memory = device->alloc(device, device_bytes);
+    executor->pinned_memory = device->alloc_pinned(device, carve_pinned_memory(executor));
+    if (executor->device_memory == NULL || executor->pinned_memory == NULL) {
+        return error_set(error, STATUS_RESOURCE_EXHAUSTED,
+                         "%s has no room for %.1f GB of working memory beside the weights",
+                         device->name, (double)device_bytes / 1e9);
+    }
+    carve_device_memory(executor);
+    carve_pinned_memory(executor);
+    return STATUS_OK;
+}
+
+enum status executor_open(struct device *device, const struct model_config *config,
+                          const struct state_layout *layout, const struct weights *weights,
+                          struct executor_limits limits, struct executor **opened,
+                          struct error *error) {
+    assert(limits.lanes > 0 && limits.lanes <= MAX_BATCH_ROWS);
+    limits.step_tokens = MAX(limits.step_tokens, limits.lanes); // Room for padding rows.
+    struct forward pass = {.ops = device->ops,
+                           .config = config,
+                           .layout = layout,
+                           .weights = weights,
+                           .logit_lines =
+                               MIN(MAX(limits.lanes, MIN_LOGIT_LINES), limits.step_tokens)};
+    struct op_limits op_limits = {.tokens = limits.step_tokens,
+                                  .rows = limits.lanes,
+                                  .hidden = config->hidden,
+                                  .dense_width = config->dense_width,
+                                  .vocab = config->vocab,
+                                  .kda_heads = config->kda_heads,
+                                  .mla_heads = config->mla_heads,
+                                  .moe = config->moe};
+    if (device->queue_open(device, &op_limits, &pass.queue, error) != STATUS_OK) {
+        return error->status;
+    }
+    struct executor *executor = alloc_array(1, sizeof *executor);
+    executor->device = device;
+    executor->limits = limits;
+    executor->pass = pass;
+    executor->samplings = alloc_array(limits.lanes, sizeof *executor->samplings);
+    for (size_t i = 0; i < EXECUTOR_DEPTH; i++) {
+        executor->flights[i].done = device->fence_open(pass.queue);
+    }
+    for (size_t i = 0; i < LANE_UPLOADS; i++) {
+        executor->uploads[i].done = device->fence_open(pass.queue);
+    }
+    if (take_memory(executor, error) != STATUS_OK) {
+        executor_close(executor);
+        return error->status;
+    }
+    *opened = executor;
+    return STATUS_OK;
+}
+
+void executor_close(struct executor *executor) {
+    struct device *device = executor->device;
+    device->queue_close(executor->pass.queue);
+    for (size_t i = 0; i < COUNT_OF(executor->recordings) && executor->recordings[i] != NULL; i++) {
+        device->recording_close(executor->recordings[i]);
+    }
+    for (size_t i = 0; i < EXECUTOR_DEPTH; i++) {
+        device->fence_close(executor->flights[i].done);
+    }
+    for (size_t i = 0; i < LANE_UPLOADS; i++) {
+        device->fence_close(executor->uploads[i].done);
+    }
+    device->free(device, executor->device_memory);
+    device->free_pinned(device, executor->pinned_memory);
+    free(executor->samplings);
+    free(executor);
+}
+
+static void set_up_lane(struct executor *executor, const struct plan_lane *lane) {
+    struct device *device = executor->device;
+    struct queue *queue = executor->pass.queue;
+    int32_t vocab = executor->pass.config->vocab;
+    struct token_state *states = executor->pass.token_states + (size_t)lane->lane * vocab;
+    executor->samplings[lane->lane] = lane->sampling;
+    if (lane_is_plain(lane)) {
+        device->fill(queue, states, 0, vocab * sizeof *states);
+        return;
+    }
+    struct lane_upload *upload = &executor->uploads[executor->uploaded++ % LANE_UPLOADS];
+    struct error reported_by_finish;
+    device->fence_wait(queue, upload->done, &reported_by_finish);
+    lane_describe(lane, vocab, upload->states);
+    device->copy(queue, states, upload->states, vocab * sizeof *states);
+    device->fence_set(queue, upload->done);
+}
+
+static void copy_page(struct executor *executor, struct plan_page_copy copy) {
+    const struct forward *pass = &executor->pass;
+    char *to = pass->pools.pages + state_layout_page_offset(pass->layout, copy.to);
+    const char *from = pass->pools.pages + state_layout_page_offset(pass->layout, copy.from);
+    struct byte_range ranges[MODEL_MAX_LAYERS];
+    int32_t count = state_layout_page_ranges(pass->layout, copy.tokens, ranges);
+    for (int32_t i = 0; i < count; i++) {
+        executor->device->copy(pass->queue, to + ranges[i].offset, from + ranges[i].offset,
+                               ranges[i].bytes);
+    }
+}
+
+static bool only_decodes(const struct plan *plan) {
+    for (int32_t i = 0; i < plan->row_count; i++) {
+        const struct plan_row *row = &plan->rows[i];
+        if (row->count != 1 || row->lane_count != 1 || row->scored_count != 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static int32_t recording_rows(const struct executor *executor, size_t index) {
+    return MIN(recorded_rows[index], executor->limits.lanes);
+}
+
+static void run_rows(struct executor *executor, const struct plan *plan, struct flight *flight) {
+    struct device *device = executor->device;
+    const struct forward *pass = &executor->pass;
+    size_t index = 0;
+    while (recorded_rows[index] < plan->row_count) {
+        index++;
+    }
+    struct recording *recording = only_decodes(plan) ? executor->recordings[index] : NULL;
+    int32_t padding = recording == NULL ? 0 : recording_rows(executor, index) - plan->row_count;
+    struct step step = step_pack(plan, padding, executor->samplings,
+                                 (struct step_memory){flight->inputs, executor->inputs});
+    device->copy(pass->queue, executor->inputs, flight->inputs, step.bytes);
+    if (recording != NULL) {
+        device->replay(pass->queue, recording);
+    } else {
+        forward_run(pass, &step);
+    }
+    device->copy(pass->queue, flight->results, pass->results,
+                 flight->result_count * sizeof *flight->results);
+}
+
+void executor_launch(struct executor *executor, const struct plan *plan) {
+    assert(executor->launched - executor->finished < EXECUTOR_DEPTH);
+    assert(plan->row_count <= executor->limits.lanes);
+    struct flight *flight = &executor->flights[executor->launched++ % EXECUTOR_DEPTH];
+    flight->result_count = step_result_count(plan);
+    for (int32_t i = 0; i < plan->lane_count; i++) {
+        set_up_lane(executor, &plan->lanes[i]);
+    }
+    for (int32_t i = 0; i < plan->page_copy_count; i++) {
+        copy_page(executor, plan->page_copies[i]);
+    }
+    if (plan->row_count > 0) {
+        run_rows(executor, plan, flight);
+    }
+    executor->device->fence_set(executor->pass.queue, flight->done);
+}
+
+enum status executor_finish(struct executor *executor, struct step_output *output,
+                            struct error *error) {
+    assert(executor->finished < executor->launched);
+    const struct flight *flight = &executor->flights[executor->finished++ % EXECUTOR_DEPTH];
+    *output = (struct step_output){flight->results, flight->result_count};
+    return executor->device->fence_wait(executor->pass.queue, flight->done, error);
+}
+
+// Kernels, cuBLASLt's among them, are loaded when first launched, which a request should not wait
+// for. Prompts of halving lengths meet most of them.
+static enum status warm_up(struct executor *executor, struct error *error) {
+    int32_t longest = MIN(executor->limits.step_tokens, executor->limits.context_tokens);
+    if (executor->pass.layout->page_bytes > 0) {
+        longest = (int32_t)MIN(longest, (int64_t)executor->pass.pools.page_count * PAGE_TOKENS);
+    }
+    int32_t *numbers = alloc_array(longest, sizeof *numbers); // Serves as tokens, pages and lanes.
+    for (int32_t i = 0; i < longest; i++) {
+        numbers[i] = i % executor->pass.config->vocab;
+    }
+    struct plan_lane lane = {.sampling = {.top_p = 1, .repetition_penalty = 1}};
+    struct plan_row row = {
+        .slot_in = NO_SLOT, .pages = numbers, .tokens = numbers, .lanes = numbers, .lane_count = 1};
+    struct plan plan = {.lanes = &lane, .lane_count = 1, .rows = &row, .row_count = 1};
+    enum status status = STATUS_OK;
+    for (row.count = longest; row.count > 0 && status == STATUS_OK; row.count /= 2) {
+        struct step_output output;
+        executor_launch(executor, &plan);
+        status = executor_finish(executor, &output, error);
+    }
+    free(numbers);
+    return status;
+}
+
+static void record_decode_steps(struct executor *executor) {
+    struct device *device = executor->device;
+    struct step_memory memory = {executor->flights[0].inputs, executor->inputs};
+    int32_t rows = 0;
+    for (size_t i = 0; rows < executor->limits.lanes; i++) {
+        rows = recording_rows(executor, i);
+        struct step step = step_pack(&(struct plan){0}, rows, executor->samplings, memory);
+        device->record_begin(executor->pass.queue);
+        forward_run(&executor->pass, &step);
+        executor->recordings[i] = device->record_end(executor->pass.queue);
+    }
+}
+
+enum status executor_start(struct executor *executor, struct state_pools pools,
+                           struct error *error) {
+    struct device *device = executor->device;
+    struct forward *pass = &executor->pass;
+    pass->pools = pools;
+    if (device->record_begin != NULL) {
+        if (warm_up(executor, error) != STATUS_OK) {
+            return error_prefix(error, "warming up");
+        }
+        record_decode_steps(executor);
+    }
+    device->fill(pass->queue, pass->expert_tokens, 0,
+                 expert_counter_count(pass->config) * sizeof *pass->expert_tokens);
+    return device->wait(pass->queue, error);
+}
+
+enum status executor_expert_tokens(struct executor *executor, int32_t *counts,
+                                   struct error *error) {
+    const struct forward *pass = &executor->pass;
+    executor->device->copy(pass->queue, counts, pass->expert_tokens,
+                           expert_counter_count(pass->config) * sizeof *counts);
+    return executor->device->wait(pass->queue, error);
+}

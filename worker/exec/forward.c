@@ -1,0 +1,141 @@
+#include "worker/exec/forward.h"
+
+size_t forward_projected_width(const struct model_config *config) {
+    size_t kda = KDA_PROJECTED_WIDTH((size_t)config->kda_heads);
+    size_t mla = MLA_PROJECTED_WIDTH((size_t)config->mla_heads);
+    return MAX(MAX(kda, mla), 2 * (size_t)config->dense_width);
+}
+
+static void project(const struct forward *pass, const struct batch *batch, struct rms_norm norm,
+                    const bf16 *weight, int32_t width) {
+    pass->ops->project(pass->queue, &(struct project_args){
+                                        .token_count = batch->token_count,
+                                        .hidden = pass->config->hidden,
+                                        .out_width = width,
+                                        .residual = pass->residual,
+                                        .norm = norm,
+                                        .weight = weight,
+                                        .out = pass->projected,
+                                    });
+}
+
+static void accumulate(const struct forward *pass, const struct batch *batch, const bf16 *in,
+                       const bf16 *weight, int32_t width, bool gated) {
+    pass->ops->accumulate(pass->queue, &(struct accumulate_args){
+                                           .token_count = batch->token_count,
+                                           .in_width = width,
+                                           .hidden = pass->config->hidden,
+                                           .gated = gated,
+                                           .in = in,
+                                           .weight = weight,
+                                           .residual = pass->residual,
+                                       });
+}
+
+static void kda_block(const struct forward *pass, const struct batch *batch, int32_t index) {
+    const struct layer_weights *layer = &pass->weights->layers[index];
+    int32_t heads = pass->config->kda_heads;
+    project(pass, batch, layer->mixer_norm, layer->mixer_in, KDA_PROJECTED_WIDTH(heads));
+    pass->ops->kda(pass->queue,
+                   &(struct kda_args){
+                       .batch = *batch,
+                       .heads = heads,
+                       .weights = layer->kda,
+                       .projected = pass->projected,
+                       .states = pass->pools.slots + pass->layout->layer_offsets[index],
+                       .slot_bytes = pass->layout->slot_bytes,
+                       .out = pass->mixed,
+                   });
+    accumulate(pass, batch, pass->mixed, layer->mixer_out, heads * KDA_HEAD_DIM, false);
+}
+
+static void mla_block(const struct forward *pass, const struct batch *batch, int32_t index) {
+    const struct layer_weights *layer = &pass->weights->layers[index];
+    int32_t heads = pass->config->mla_heads;
+    project(pass, batch, layer->mixer_norm, layer->mixer_in, MLA_PROJECTED_WIDTH(heads));
+    pass->ops->mla(pass->queue, &(struct mla_args){
+                                    .batch = *batch,
+                                    .heads = heads,
+                                    .weights = layer->mla,
+                                    .projected = pass->projected,
+                                    .cache = pass->pools.pages + pass->layout->layer_offsets[index],
+                                    .page_bytes = pass->layout->page_bytes,
+                                    .page_count = pass->pools.page_count,
+                                    .out = pass->mixed,
+                                });
+    accumulate(pass, batch, pass->mixed, layer->mixer_out, heads * MLA_VALUE_DIM, false);
+}
+
+static void dense_block(const struct forward *pass, const struct batch *batch, int32_t index) {
+    const struct dense_weights *dense = &pass->weights->layers[index].dense;
+    int32_t width = pass->config->dense_width;
+    project(pass, batch, dense->norm, dense->gate_up, 2 * width);
+    accumulate(pass, batch, pass->projected, dense->down, width, true);
+}
+
+static void moe_block(const struct forward *pass, const struct batch *batch, int32_t index) {
+    const struct model_config *config = pass->config;
+    pass->ops->moe(pass->queue,
+                   &(struct moe_args){
+                       .batch = *batch,
+                       .hidden = config->hidden,
+                       .shape = config->moe,
+                       .weights = pass->weights->layers[index].moe,
+                       .residual = pass->residual,
+                       .expert_tokens = pass->expert_tokens + (size_t)index * config->moe.experts,
+                   });
+}
+
+// Logits are 640 KB a line at the published size, so a scored prompt takes them a block at a time.
+static void sample_jobs(const struct forward *pass, const struct step *step) {
+    const struct model_config *config = pass->config;
+    for (int32_t first = 0; first < step->job_count; first += pass->logit_lines) {
+        int32_t count = MIN(pass->logit_lines, step->job_count - first);
+        pass->ops->project(pass->queue, &(struct project_args){
+                                            .token_count = count,
+                                            .hidden = config->hidden,
+                                            .out_width = config->vocab,
+                                            .residual = pass->residual,
+                                            .lines = step->job_lines + first,
+                                            .norm = pass->weights->final_norm,
+                                            .weight = pass->weights->head,
+                                            .float_out = true,
+                                            .out = pass->logits,
+                                        });
+        pass->ops->sample(pass->queue, &(struct sample_args){
+                                           .job_count = count,
+                                           .vocab = config->vocab,
+                                           .jobs = step->jobs + first,
+                                           .logits = pass->logits,
+                                           .token_states = pass->token_states,
+                                           .lane_tokens = pass->lane_tokens,
+                                           .results = pass->results + first,
+                                       });
+    }
+}
+
+void forward_run(const struct forward *pass, const struct step *step) {
+    const struct model_config *config = pass->config;
+    const struct batch *batch = &step->batch;
+    pass->ops->embed(pass->queue, &(struct embed_args){
+                                      .token_count = batch->token_count,
+                                      .hidden = config->hidden,
+                                      .tokens = step->tokens,
+                                      .lane_tokens = pass->lane_tokens,
+                                      .table = pass->weights->embedding,
+                                      .residual = pass->residual,
+                                  });
+    for (int32_t index = 0; index < config->layer_count; index++) {
+        if (config->layers[index].mixer == MIXER_KDA) {
+            kda_block(pass, batch, index);
+        } else {
+            mla_block(pass, batch, index);
+        }
+        if (config->layers[index].ffn == FFN_DENSE) {
+            dense_block(pass, batch, index);
+        } else {
+            moe_block(pass, batch, index);
+        }
+    }
+    sample_jobs(pass, step);
+}
