@@ -7,7 +7,7 @@ enum {
     // Register tiles: with their operands, they fit AVX2's 16 registers.
     DOT_ROWS = 4,
     DOT_LINES = 3,
-    MIX_LINES = 6,
+    MIX_LINES = 4,
     MIX_VECTORS = 2,
     // A thread's share of a parallel product. Its operands stay in the second-level cache.
     BLOCK_ROWS = 64,
