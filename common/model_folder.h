@@ -10,6 +10,7 @@
 enum status model_folder_resolve(const char *model, char **folder, struct error *error);
 
 // Reads a file that holds one JSON object. A missing file is STATUS_NOT_FOUND. Messages name it.
+// Every number comes as a real, since published files hold integers that overflow 64 bits.
 enum status model_folder_read_json(const char *folder, const char *name, json_t **object,
                                    struct error *error);
 

@@ -1,0 +1,32 @@
+// The reads that take a checkpoint's tensors to their places in device memory.
+#pragma once
+
+#include "worker/model/catalog.h"
+#include "worker/model/checkpoint.h"
+
+// Some rows of a piece.
+struct read {
+    const struct piece *piece;
+    const struct stored_tensor *source;
+    uint64_t first_row;
+    uint64_t rows;
+};
+
+struct reads {
+    struct read *items; // In the order of the files' data.
+    size_t count;
+    size_t capacity;
+    size_t largest_bytes; // Of one read, in the file or in memory.
+    uint64_t file_bytes;
+};
+
+// Fails unless the checkpoint holds exactly the catalog's tensors, in their shapes. Free `items`
+// whatever this returns.
+enum status reads_plan(const struct catalog *catalog, const struct checkpoint *checkpoint,
+                       struct reads *reads, struct error *error);
+
+// Runs them on several threads, through pinned memory, and logs the progress.
+enum status reads_run(const struct reads *reads, struct device *device, char *memory,
+                      struct error *error);
+
+size_t read_file_bytes(const struct read *read);

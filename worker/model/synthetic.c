@@ -1,0 +1,82 @@
+#include "worker/model/synthetic.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/alloc.h"
+
+// Random blocks add much the same vector to every token. Were that to outgrow the embedding, all
+// tokens would choose the same experts, and a benchmark would read far too few weights.
+static const float OUTPUT_GAIN = 0.1F;
+static const float DECAY_GAIN = 4.0F;
+static const float LARGEST_A_LOG = 5.3F; // The published model's.
+static const double GOLDEN_RATIO = 0.6180339887498949;
+
+struct range {
+    float mean;
+    float spread;
+};
+
+static struct range value_range(const struct piece *piece) {
+    // With this spread, a matrix keeps the variance of its input.
+    float keeping = sqrtf(3.0F / (float)piece->columns);
+    switch (piece->role) {
+    case ROLE_EMBEDDING:
+        return (struct range){0, sqrtf(3.0F)};
+    case ROLE_GAIN:
+        return (struct range){1.0F, 0.1F};
+    case ROLE_INPUT:
+        return (struct range){0, keeping};
+    case ROLE_OUTPUT:
+        return (struct range){0, OUTPUT_GAIN * keeping};
+    case ROLE_DECAY_UP:
+        return (struct range){0, DECAY_GAIN * keeping};
+    case ROLE_A_LOG:
+        return (struct range){0.25F, 2.25F};
+    case ROLE_DT_BIAS:
+        return (struct range){-6.0F, 8.0F};
+    case ROLE_ROUTER_BIAS:
+        return (struct range){0, 0.002F};
+    }
+    abort();
+}
+
+// The float vectors are few and short, so the host makes them.
+static enum status fill_floats(struct device *device, struct queue *queue,
+                               const struct piece *piece, char *memory, struct error *error) {
+    struct range range = value_range(piece);
+    float *values = alloc_array(piece->columns, sizeof *values);
+    for (size_t i = 0; i < piece->columns; i++) {
+        float uniform = (float)(2 * fmod((double)i * GOLDEN_RATIO, 1) - 1);
+        values[i] = fmaf(range.spread, uniform, range.mean);
+    }
+    if (piece->role == ROLE_A_LOG) {
+        values[0] = LARGEST_A_LOG;
+    }
+    device->copy(queue, memory + piece->offset, values, piece->columns * sizeof *values);
+    enum status status = device->wait(queue, error);
+    free(values);
+    return status;
+}
+
+enum status synthetic_fill(struct device *device, struct queue *queue,
+                           const struct catalog *catalog, char *memory, struct error *error) {
+    enum status status = STATUS_OK;
+    for (size_t i = 0; i < catalog->piece_count && status == STATUS_OK; i++) {
+        const struct piece *piece = &catalog->pieces[i];
+        if (piece->type == TENSOR_F32) {
+            status = fill_floats(device, queue, piece, memory, error);
+            continue;
+        }
+        struct range range = value_range(piece);
+        struct randomize_args args = {
+            .seed = i,
+            .mean = range.mean,
+            .spread = range.spread,
+            .count = piece->rows * piece->columns,
+            .out = (bf16 *)(memory + piece->offset),
+        };
+        device->ops->randomize(queue, &args);
+    }
+    return status;
+}

@@ -1,0 +1,147 @@
+#include "worker/model/weights.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "common/alloc.h"
+#include "common/clock.h"
+#include "common/log.h"
+#include "worker/model/reads.h"
+#include "worker/model/synthetic.h"
+
+enum {
+    DIGEST_PIECE_BYTES = 16 << 20
+};
+
+struct digest_job {
+    _Alignas(16) uint64_t digest;
+    _Alignas(16) struct digest_piece pieces[];
+};
+
+static enum status allocate(struct device *device, struct weights *weights, struct error *error) {
+    size_t free_bytes = 0;
+    size_t total_bytes = 0;
+    device->memory(device, &free_bytes, &total_bytes);
+    if (weights->bytes <= free_bytes) {
+        weights->memory = device->alloc(device, weights->bytes);
+    }
+    if (weights->memory == NULL) {
+        return error_set(error, STATUS_RESOURCE_EXHAUSTED,
+                         "the weights take %.1f GB, and %s has %.1f of its %.1f GB free; %s",
+                         (double)weights->bytes / 1e9, device->name, (double)free_bytes / 1e9,
+                         (double)total_bytes / 1e9,
+                         weights->bytes < total_bytes
+                             ? "stop what else is using it, or run fewer workers on it"
+                             : "use a device with more memory");
+    }
+    return STATUS_OK;
+}
+
+static enum status take_fingerprint(struct device *device, struct queue *queue,
+                                    struct weights *weights, struct error *error) {
+    size_t count = CEIL_DIV(weights->bytes, DIGEST_PIECE_BYTES);
+    size_t job_bytes = sizeof(struct digest_job) + count * sizeof(struct digest_piece);
+    struct digest_job *on_device = device->alloc(device, job_bytes);
+    if (on_device == NULL) {
+        return error_set(error, STATUS_RESOURCE_EXHAUSTED, "the weights leave no memory on %s",
+                         device->name);
+    }
+    struct digest_job *job = alloc_array(1, job_bytes);
+    for (size_t i = 0; i < count; i++) {
+        size_t offset = i * DIGEST_PIECE_BYTES;
+        job->pieces[i] = (struct digest_piece){
+            .data = (char *)weights->memory + offset,
+            .bytes = MIN(DIGEST_PIECE_BYTES, weights->bytes - offset),
+            .offset = offset,
+        };
+    }
+    device->copy(queue, on_device, job, job_bytes);
+    struct digest_args args = {
+        .piece_count = (int32_t)count,
+        .pieces = on_device->pieces,
+        .digest = &on_device->digest,
+    };
+    device->ops->digest(queue, &args);
+    device->copy(queue, &weights->fingerprint, &on_device->digest, sizeof weights->fingerprint);
+    enum status status = device->wait(queue, error);
+    free(job);
+    device->free(device, on_device);
+    return status;
+}
+
+// With NULL `reads` the weights are synthetic.
+static enum status materialize(struct device *device, const struct catalog *catalog,
+                               const struct reads *reads, struct weights *weights,
+                               struct error *error) {
+    struct queue *queue = NULL;
+    enum status status = allocate(device, weights, error);
+    if (status == STATUS_OK) {
+        status = device->queue_open(device, NULL, &queue, error);
+    }
+    if (status != STATUS_OK) {
+        return status;
+    }
+    char *memory = weights->memory;
+    catalog_bind(catalog, memory);
+    status = reads == NULL ? synthetic_fill(device, queue, catalog, memory, error)
+                           : reads_run(reads, device, memory, error);
+    if (status == STATUS_OK) {
+        for (size_t i = 0; i < catalog->gap_count; i++) {
+            device->fill(queue, memory + catalog->gaps[i].offset, 0, catalog->gaps[i].bytes);
+        }
+        status = take_fingerprint(device, queue, weights, error);
+    }
+    device->queue_close(queue);
+    return status;
+}
+
+static enum status load_checkpoint(struct device *device, const struct catalog *catalog,
+                                   const char *folder, struct weights *weights,
+                                   struct error *error) {
+    struct checkpoint checkpoint;
+    struct reads reads = {0};
+    enum status status = checkpoint_open(folder, &checkpoint, error);
+    if (status == STATUS_OK) {
+        status = reads_plan(catalog, &checkpoint, &reads, error);
+    }
+    if (status == STATUS_OK) {
+        log_info("loading %zu tensors from %s", checkpoint.tensor_count, folder);
+        status = materialize(device, catalog, &reads, weights, error);
+    }
+    free(reads.items);
+    checkpoint_close(&checkpoint);
+    return status;
+}
+
+enum status weights_load(struct device *device, const struct model_config *config,
+                         struct weights_options options, struct weights **weights,
+                         struct error *error) {
+    int64_t start_ns = clock_now_ns();
+    struct weights *loaded = alloc_array(1, sizeof *loaded);
+    struct catalog catalog;
+    catalog_build(&catalog, config, loaded);
+    loaded->bytes = catalog.bytes;
+    enum status status = options.synthetic
+                             ? materialize(device, &catalog, NULL, loaded, error)
+                             : load_checkpoint(device, &catalog, options.folder, loaded, error);
+    catalog_free(&catalog);
+    if (status != STATUS_OK) {
+        weights_free(device, loaded);
+        return status;
+    }
+    log_info("%.3f GB of weights are on %s after %.1f s, with fingerprint %016" PRIx64,
+             (double)loaded->bytes / 1e9, device->name,
+             (double)(clock_now_ns() - start_ns) / NS_PER_S, loaded->fingerprint);
+    if (options.synthetic) {
+        log_warning("the weights are synthetic: the model's text means nothing");
+    }
+    *weights = loaded;
+    return STATUS_OK;
+}
+
+void weights_free(struct device *device, struct weights *weights) {
+    if (weights != NULL && weights->memory != NULL) {
+        device->free(device, weights->memory);
+    }
+    free(weights);
+}
