@@ -10,6 +10,7 @@
 #include <stdlib.h>
 
 #include "common/alloc.h"
+#include "common/limits.h"
 #include "daemon/text/stops.h"
 #include "daemon/text/utf8.h"
 
@@ -45,14 +46,14 @@ struct answer {
 };
 
 enum status answer_check_stops(const struct text_span *stops, size_t count, struct error *error) {
-    if (count > ANSWER_MAX_STOPS) {
+    if (count > LIMIT_STOP_STRINGS) {
         return error_set(error, STATUS_INVALID_ARGUMENT,
-                         "stop has %zu strings, and the limit is %d", count, ANSWER_MAX_STOPS);
+                         "stop has %zu strings, and the limit is %d", count, LIMIT_STOP_STRINGS);
     }
     for (size_t i = 0; i < count; i++) {
-        if (stops[i].bytes == 0 || stops[i].bytes > ANSWER_MAX_STOP_BYTES) {
+        if (stops[i].bytes == 0 || stops[i].bytes > LIMIT_STOP_STRING_BYTES) {
             return error_set(error, STATUS_INVALID_ARGUMENT, "stop[%zu] must have 1 to %d bytes", i,
-                             ANSWER_MAX_STOP_BYTES);
+                             LIMIT_STOP_STRING_BYTES);
         }
         if (utf8_check(stops[i], error) != STATUS_OK) {
             return error_prefix(error, "stop[%zu]", i);

@@ -4,11 +4,6 @@
 
 #include "daemon/text/chat.h"
 
-enum {
-    ANSWER_MAX_STOPS = 64,
-    ANSWER_MAX_STOP_BYTES = 1024,
-};
-
 struct answer;
 
 struct answer_options {

@@ -4,6 +4,7 @@
 
 #include "common/alloc.h"
 #include "common/arith.h"
+#include "common/limits.h"
 #include "daemon/text/json.h"
 #include "daemon/text/utf8.h"
 
@@ -141,9 +142,9 @@ static enum status check_message(const struct chat_message *message, struct erro
 }
 
 static enum status check_messages(const struct chat *chat, struct error *error) {
-    if (chat->message_count == 0 || chat->message_count > CHAT_MAX_MESSAGES) {
+    if (chat->message_count == 0 || chat->message_count > LIMIT_CHAT_MESSAGES) {
         return error_set(error, STATUS_INVALID_ARGUMENT, "messages must hold 1 to %d messages",
-                         CHAT_MAX_MESSAGES);
+                         LIMIT_CHAT_MESSAGES);
     }
     for (size_t i = 0; i < chat->message_count; i++) {
         if (check_message(&chat->messages[i], error) != STATUS_OK) {
@@ -161,6 +162,11 @@ static struct text_span tool_name(const json_t *tools, size_t index) {
 static enum status check_tools(const struct chat *chat, const json_t *tools, struct error *error) {
     if (tools && !json_is_array(tools) && !json_is_null(tools)) {
         return error_set(error, STATUS_INVALID_ARGUMENT, "tools must be an array");
+    }
+    if (json_array_size(tools) > LIMIT_TOOLS) {
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "tools has %zu entries, and the limit is %d", json_array_size(tools),
+                         LIMIT_TOOLS);
     }
     bool declared = false;
     for (size_t i = 0; i < json_array_size(tools); i++) {

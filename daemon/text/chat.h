@@ -6,10 +6,6 @@
 
 #define CHAT_CALL_PREFIX "functions."
 
-enum {
-    CHAT_MAX_MESSAGES = 50000
-};
-
 struct chat_call {
     struct text_span id; // Any; calls and their results are renumbered as functions.NAME:N.
     struct text_span name;

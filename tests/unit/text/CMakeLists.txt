@@ -1,0 +1,1 @@
+deltad_tests(text daemon_text)
