@@ -1,0 +1,1 @@
+deltad_tests(exec worker_exec ops_support)
