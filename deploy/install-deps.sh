@@ -28,8 +28,8 @@ build_packages=(
 
 test_packages=(
     clang
-    clang-format
-    clang-tidy
+    clang-format-14
+    clang-tidy-14
     libclang-rt-dev
     libcmocka-dev
     curl
