@@ -8,10 +8,19 @@ files() {
     git ls-files -z --cached --others --exclude-standard -- "$@"
 }
 
+tidy() {
+    xargs -0 -I{} -P "$(nproc)" "$1" --quiet "${@:2}" 2>&1 | sed '/^[0-9]* warnings\? generated/d'
+}
+
 # Versions differ in what they want, so one is named that Debian and Ubuntu both have.
 files '*.c' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format-14 --dry-run --Werror
-files '*.c' | xargs -0 -n 1 -P "$(nproc)" clang-tidy-14 -p "$build" --quiet 2>&1 |
-    sed '/^[0-9]* warnings\? generated\.$/d'
+files '*.c' | tidy clang-tidy-14 -p "$build" {}
+# CUDA 13 takes a newer clang than the distributions have.
+if command -v nvcc >/dev/null && [[ -x .tools/bin/clang-tidy ]]; then
+    cuda=$(dirname "$(realpath "$(command -v nvcc)")")/..
+    files '*.cu' | tidy .tools/bin/clang-tidy {} -- -xcuda --cuda-host-only --cuda-path="$cuda" \
+        -std=c++20 -I. -isystem "$cuda/include/cccl" -Wno-unknown-cuda-version
+fi
 files '*.sh' .ci/run | xargs -0 shellcheck
 ruff check --quiet .
 ruff format --quiet --check .
