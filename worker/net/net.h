@@ -13,6 +13,7 @@
 enum {
     NET_MAX_POOLS = 8,
     NET_MAX_RANGES = 1 << 20, // In one offer, or in one pull.
+    NET_MAX_FINDINGS = 72,
 };
 
 // In the order of --transport auto|rdma|tcp.
@@ -64,6 +65,17 @@ struct net_result {
 // Runs on the net's own thread, and must not block. Nothing writes to the pieces after it starts.
 typedef void net_done_fn(void *context, uint64_t pull_id, const struct net_result *result);
 
+// Something that an operator should know about how this worker moves state.
+struct net_finding {
+    bool is_problem; // It costs speed or safety, and the text ends with the remedy.
+    char text[ERROR_MESSAGE_BYTES];
+};
+
+struct net_report {
+    int32_t count;
+    struct net_finding findings[NET_MAX_FINDINGS];
+};
+
 struct net;
 
 // Registers the pools and starts the progress thread, which sleeps when there is nothing to move.
@@ -72,7 +84,10 @@ enum status net_open(const struct net_config *config, struct net **net, struct e
 // Cancels the pulls that remain, and returns after their completions have run.
 void net_close(struct net *net);
 
-// Describes `ranges` of this worker's pools for a receiver, in a few KiB plus 20 bytes for each run
+// What net_open found: UCX, the RDMA ports, the locked-memory limit, the paths to GPU memory.
+const struct net_report *net_report(const struct net *net);
+
+// Describes `ranges` of this worker's pools for a receiver, in a few KiB plus 24 bytes for each run
 // of adjacent ranges. Release it with free(). It holds nothing, so there is nothing to withdraw.
 // It carries the keys to the pools: give it only to a trusted peer.
 uint8_t *net_offer(const struct net *net, const struct net_range *ranges, size_t range_count,

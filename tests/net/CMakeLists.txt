@@ -1,0 +1,1 @@
+deltad_tests(net net kernels)

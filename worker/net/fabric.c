@@ -1,0 +1,356 @@
+#include "worker/net/fabric.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <net/if.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <ucs/config/global_opts.h>
+#include <ucs/debug/log_def.h>
+
+#include "common/alloc.h"
+#include "common/arith.h"
+#include "common/log.h"
+
+#define MEMLOCK_REMEDY                                                                             \
+    "raise the locked-memory limit (ulimit -l unlimited, LimitMEMLOCK=infinity or CAP_IPC_LOCK)"
+
+// UCX writes to standard output by itself. What it calls an error, such as a dead peer, we handle.
+static ucs_log_func_rc_t forward_log(const char *file, unsigned line, const char *function,
+                                     ucs_log_level_t level,
+                                     const ucs_log_component_config_t *component,
+                                     const char *format, va_list arguments) {
+    (void)file;
+    (void)line;
+    (void)function;
+    (void)component;
+    if (level == UCS_LOG_LEVEL_FATAL || level > UCS_LOG_LEVEL_WARN) {
+        return UCS_LOG_FUNC_RC_CONTINUE;
+    }
+    char message[ERROR_MESSAGE_BYTES];
+    vsnprintf(message, sizeof(message), format, arguments);
+    // It remarks on transports that it lacks even where we only asked it to leave them out.
+    bool is_noise = strstr(message, "not available, please use") != NULL;
+    log_write(is_noise ? LOG_DEBUG : LOG_WARNING, "UCX: %s", message);
+    return UCS_LOG_FUNC_RC_STOP;
+}
+
+// The environment is the one way to set transport options that every UCX version shares, and it
+// may only change before there are threads. An operator's own values stand.
+__attribute__((constructor)) static void set_ucx_defaults(void) {
+    static const char *const defaults[][2] = {
+        {"UCX_MM_ERROR_HANDLING", "y"},          // Or peer error mode turns shared memory off.
+        {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on"}, // Or gets within a GPU run at under 1 GB/s.
+        {"UCX_KEEPALIVE_INTERVAL", "1s"},        // A dead peer's GPU memory is held until we know.
+        {"UCX_RCACHE_ENABLE", "n"},              // All is registered once, so hook no allocator.
+    };
+    for (size_t i = 0; i < COUNT_OF(defaults); i++) {
+        setenv(defaults[i][0], defaults[i][1], 0);
+    }
+    ucs_global_opts_set_value("WARN_UNUSED_ENV_VARS", "n");
+    ucs_global_opts_set_value("MEMTYPE_CACHE", "n");
+    ucs_log_push_handler(forward_log);
+}
+
+#ifdef __SANITIZE_ADDRESS__
+// UCX leaks 100 bytes when it connects by shared memory to a process that has died.
+__attribute__((weak)) const char *__lsan_default_suppressions(void) { // NOLINT: the hook's name
+    return "leak:libuct.so";
+}
+#endif
+
+static enum status allocate_regions(struct fabric *fabric, struct error *error) {
+    struct device *device = fabric->config.device;
+    ucs_memory_type_t type =
+        device->kind == DEVICE_CUDA ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
+    for (int32_t i = 0; i < fabric->config.pool_count; i++) {
+        const struct net_pool *pool = &fabric->config.pools[i];
+        fabric->regions[i] =
+            (struct region){.base = pool->base, .bytes = pool->bytes, .type = type};
+    }
+    fabric->regions[REGION_SCRATCH] = (struct region){
+        .base = device->alloc(device, SCRATCH_BYTES),
+        .bytes = SCRATCH_BYTES,
+        .type = type,
+    };
+    fabric->regions[REGION_STAGING] = (struct region){
+        .base = device->alloc_pinned(device, STAGING_BYTES),
+        .bytes = STAGING_BYTES,
+        .type = UCS_MEMORY_TYPE_HOST,
+    };
+    if (fabric->regions[REGION_SCRATCH].base == NULL ||
+        fabric->regions[REGION_STAGING].base == NULL) {
+        return error_set(error, STATUS_RESOURCE_EXHAUSTED,
+                         "no memory is left for transfer buffers");
+    }
+    return device->queue_open(device, NULL, &fabric->queue, error);
+}
+
+static enum status choose_port(struct fabric *fabric, struct error *error) {
+    const char *wanted = fabric->config.interface;
+    fabric->port_count = verbs_find_ports(fabric->config.device->pci_address, fabric->ports);
+    if (fabric->port_count == 0) {
+        return error_set(error, STATUS_FAILED_PRECONDITION,
+                         "there is no RDMA device; check ibv_devinfo, and that a container is "
+                         "given /dev/infiniband");
+    }
+    const struct verbs_port *port = NULL;
+    for (int32_t i = 0; wanted != NULL && port == NULL && i < fabric->port_count; i++) {
+        const struct verbs_port *each = &fabric->ports[i];
+        if (strcmp(each->name, wanted) == 0 || strcmp(each->device, wanted) == 0) {
+            port = each;
+        }
+    }
+    if (wanted == NULL) {
+        port = verbs_best_port(fabric->ports, fabric->port_count);
+    } else if (port == NULL) {
+        return error_set(error, STATUS_NOT_FOUND, "there is no RDMA port '%s'; the first is %s",
+                         wanted, fabric->ports[0].name);
+    }
+    if (port == NULL || !port->active) {
+        return error_set(error, STATUS_FAILED_PRECONDITION,
+                         "RDMA port %s is down; check its cable and the subnet manager",
+                         port != NULL ? port->name : fabric->ports[0].name);
+    }
+    int failure = verbs_try_register(port, fabric->regions[REGION_STAGING].base, STAGING_BYTES);
+    if (failure != 0) {
+        return error_set(error, STATUS_FAILED_PRECONDITION,
+                         "cannot register %d MiB with %s (%s); " MEMLOCK_REMEDY,
+                         STAGING_BYTES >> 20, port->name, strerror(failure));
+    }
+    fabric->port = port;
+    return STATUS_OK;
+}
+
+static enum status choose_network(struct fabric *fabric, struct error *error) {
+    const struct net_config *config = &fabric->config;
+    if (config->transport != NET_TCP) {
+        bool required = config->transport == NET_RDMA || config->interface != NULL;
+        if (choose_port(fabric, &fabric->port_trouble) != STATUS_OK && required) {
+            *error = fabric->port_trouble;
+            return error->status;
+        }
+        return STATUS_OK;
+    }
+    if (config->interface == NULL) {
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "--transport tcp needs --transport-interface, naming a trusted network: "
+                         "whoever reaches that port can read and write this process's memory");
+    }
+    if (if_nametoindex(config->interface) == 0) {
+        return error_set(error, STATUS_NOT_FOUND, "there is no network interface '%s'",
+                         config->interface);
+    }
+    return STATUS_OK;
+}
+
+// For UCX_TLS.
+static char *list_transports(const struct fabric *fabric) {
+    const struct net_config *config = &fabric->config;
+    if (config->transport == NET_TCP) {
+        return alloc_string("tcp");
+    }
+    bool use_cuda = config->device->kind == DEVICE_CUDA && !config->always_stage;
+    return alloc_printf("^tcp%s%s%s", fabric->port == NULL ? ",ib" : "",
+                        config->transport == NET_RDMA ? ",sm,cuda_ipc" : "",
+                        use_cuda ? "" : ",cuda");
+}
+
+static ucs_status_t open_context(struct fabric *fabric) {
+    ucp_config_t *settings;
+    ucs_status_t status = ucp_config_read(NULL, NULL, &settings);
+    if (status != UCS_OK) {
+        return status;
+    }
+    char *transports = list_transports(fabric);
+    status = ucp_config_modify(settings, "TLS", transports);
+    free(transports);
+    const char *network = fabric->port != NULL ? fabric->port->name : fabric->config.interface;
+    if (status == UCS_OK && network != NULL) {
+        status = ucp_config_modify(settings, "NET_DEVICES", network);
+    }
+    ucp_params_t parameters = {
+        .field_mask = UCP_PARAM_FIELD_FEATURES,
+        .features = UCP_FEATURE_RMA | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
+    };
+    if (status == UCS_OK) {
+        status = ucp_init(&parameters, settings, &fabric->context);
+    }
+    ucp_config_release(settings);
+    return status;
+}
+
+static ucs_status_t open_worker(struct fabric *fabric) {
+    ucp_worker_params_t parameters = {
+        .field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+        .thread_mode = UCS_THREAD_MODE_SERIALIZED,
+    };
+    ucs_status_t status = ucp_worker_create(fabric->context, &parameters, &fabric->worker);
+    if (status != UCS_OK) {
+        return status;
+    }
+    ucp_worker_attr_t attributes = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
+    status = ucp_worker_query(fabric->worker, &attributes);
+    fabric->address = attributes.address;
+    fabric->self.address = (struct blob){attributes.address, attributes.address_length};
+    return status;
+}
+
+// Whether UCX registers GPU memory with the port, by nvidia-peermem or by dma-buf. It tells only
+// in print.
+static bool port_reaches_gpu(const struct fabric *fabric) {
+    char *text = NULL;
+    size_t length;
+    FILE *stream = open_memstream(&text, &length);
+    assert(stream != NULL);
+    ucp_mem_print_info("2m,cuda", fabric->context, stream);
+    fclose(stream);
+    const char *domains = strstr(text, "registered on:");
+    bool reaches = domains != NULL && strstr(domains, fabric->port->device) != NULL;
+    free(text);
+    return reaches;
+}
+
+static uint64_t find_flags(struct fabric *fabric) {
+    if (fabric->config.device->kind != DEVICE_CUDA) {
+        return fabric->config.always_stage ? 0 : OFFER_DIRECT;
+    }
+    ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
+    fabric->knows_gpu_memory = ucp_context_query(fabric->context, &attributes) == UCS_OK &&
+                               (attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA));
+    if (!fabric->knows_gpu_memory || fabric->config.always_stage ||
+        fabric->config.transport == NET_TCP) {
+        return OFFER_ON_GPU;
+    }
+    bool gpu_direct = fabric->port != NULL && port_reaches_gpu(fabric);
+    return OFFER_ON_GPU | OFFER_DIRECT | (gpu_direct ? OFFER_GPU_DIRECT : 0);
+}
+
+static ucs_status_t register_region(struct fabric *fabric, struct region *region,
+                                    struct blob *key) {
+    ucp_mem_map_params_t parameters = {
+        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                      UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+        .address = region->base,
+        .length = region->bytes,
+        .memory_type = region->type,
+    };
+    ucs_status_t status = ucp_mem_map(fabric->context, &parameters, &region->handle);
+    if (status != UCS_OK) {
+        return status;
+    }
+    size_t key_bytes = 0;
+    status = ucp_rkey_pack(fabric->context, region->handle, &region->key, &key_bytes);
+    *key = (struct blob){region->key, key_bytes};
+    return status;
+}
+
+static enum status register_regions(struct fabric *fabric, struct error *error) {
+    for (size_t i = 0; i < COUNT_OF(fabric->regions); i++) {
+        struct region *region = &fabric->regions[i];
+        struct offer_region offered = {.base = (uintptr_t)region->base, .bytes = region->bytes};
+        if (region->bytes > 0 && (i == REGION_STAGING || (fabric->self.flags & OFFER_DIRECT))) {
+            ucs_status_t status = register_region(fabric, region, &offered.key);
+            if (status != UCS_OK) {
+                return error_set(error, STATUS_RESOURCE_EXHAUSTED,
+                                 "UCX cannot register %.0f MiB (%s); " MEMLOCK_REMEDY,
+                                 (double)region->bytes / (1 << 20), ucs_status_string(status));
+            }
+        }
+        if (i < REGION_COUNT) {
+            fabric->self.regions[i] = offered;
+        }
+    }
+    return STATUS_OK;
+}
+
+enum status fabric_open(struct fabric *fabric, const struct net_config *config,
+                        struct error *error) {
+    assert(config->pool_count <= NET_MAX_POOLS);
+    fabric->config = *config;
+    if (getrandom(&fabric->self.id, sizeof(fabric->self.id), 0) < 0) {
+        return error_set(error, STATUS_INTERNAL, "getrandom: %s", strerror(errno));
+    }
+    if (allocate_regions(fabric, error) != STATUS_OK ||
+        choose_network(fabric, error) != STATUS_OK) {
+        return error->status;
+    }
+    ucs_status_t status = open_context(fabric);
+    if (status == UCS_OK) {
+        status = open_worker(fabric);
+    }
+    if (status != UCS_OK) {
+        return error_set(error, STATUS_FAILED_PRECONDITION, "cannot start UCX: %s",
+                         ucs_status_string(status));
+    }
+    fabric->self.flags = find_flags(fabric);
+    return register_regions(fabric, error);
+}
+
+void fabric_close(struct fabric *fabric) {
+    if (fabric->address != NULL) {
+        ucp_worker_release_address(fabric->worker, fabric->address);
+    }
+    if (fabric->worker != NULL) {
+        ucp_worker_destroy(fabric->worker);
+    }
+    for (size_t i = 0; i < COUNT_OF(fabric->regions); i++) {
+        if (fabric->regions[i].key != NULL) {
+            ucp_rkey_buffer_release(fabric->regions[i].key);
+        }
+        if (fabric->regions[i].handle != NULL) {
+            ucp_mem_unmap(fabric->context, fabric->regions[i].handle);
+        }
+    }
+    if (fabric->context != NULL) {
+        ucp_cleanup(fabric->context);
+    }
+    struct device *device = fabric->config.device;
+    if (fabric->queue != NULL) {
+        device->queue_close(fabric->queue);
+    }
+    if (fabric->regions[REGION_STAGING].base != NULL) {
+        device->free_pinned(device, fabric->regions[REGION_STAGING].base);
+    }
+    if (fabric->regions[REGION_SCRATCH].base != NULL) {
+        device->free(device, fabric->regions[REGION_SCRATCH].base);
+    }
+}
+
+static void finish_send(void *request, ucs_status_t status, void *copy) {
+    (void)status;
+    free(copy);
+    ucp_request_free(request);
+}
+
+void fabric_send(ucp_ep_h endpoint, unsigned id, uint32_t flags, const void *data, size_t bytes) {
+    void *copy = alloc_copy(data, bytes, 1);
+    ucp_request_param_t parameters = {
+        .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                        UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+        .flags = flags | UCP_AM_SEND_FLAG_EAGER,
+        .cb.send = finish_send,
+        .user_data = copy,
+        .memory_type = UCS_MEMORY_TYPE_HOST,
+    };
+    ucs_status_ptr_t request = ucp_am_send_nbx(endpoint, id, NULL, 0, copy, bytes, &parameters);
+    if (!UCS_PTR_IS_PTR(request)) {
+        free(copy);
+    }
+}
+
+void fabric_listen(struct fabric *fabric, unsigned id, ucp_am_recv_callback_t handler,
+                   void *context) {
+    ucp_am_handler_param_t parameters = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = id,
+        .flags = UCP_AM_FLAG_WHOLE_MSG,
+        .cb = handler,
+        .arg = context,
+    };
+    ucs_status_t status = ucp_worker_set_am_recv_handler(fabric->worker, &parameters);
+    assert(status == UCS_OK);
+}
