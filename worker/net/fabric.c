@@ -31,8 +31,10 @@ static ucs_log_func_rc_t forward_log(const char *file, unsigned line, const char
     }
     char message[ERROR_MESSAGE_BYTES];
     vsnprintf(message, sizeof(message), format, arguments);
-    // It remarks on transports that it lacks even where we only asked it to leave them out.
-    bool is_noise = strstr(message, "not available, please use") != NULL;
+    // It remarks on missing transports that we only asked it to leave out, and at exit on its own
+    // replies to a reader that died.
+    bool is_noise = strstr(message, "not available, please use") != NULL ||
+                    strstr(message, "was not returned to mpool") != NULL;
     log_write(is_noise ? LOG_DEBUG : LOG_WARNING, "UCX: %s", message);
     return UCS_LOG_FUNC_RC_STOP;
 }
@@ -270,6 +272,9 @@ enum status fabric_open(struct fabric *fabric, const struct net_config *config,
                         struct error *error) {
     assert(config->pool_count <= NET_MAX_POOLS);
     fabric->config = *config;
+    if (config->device->bind_thread != NULL) {
+        config->device->bind_thread(config->device);
+    }
     if (getrandom(&fabric->self.id, sizeof(fabric->self.id), 0) < 0) {
         return error_set(error, STATUS_INTERNAL, "getrandom: %s", strerror(errno));
     }

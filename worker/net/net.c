@@ -106,11 +106,10 @@ static void wait_for_work(struct net *net, int64_t quiet_ns) {
 
 static void *progress(void *argument) {
     struct net *net = argument;
-    // Any call makes the GPU's context current on this thread, as UCX needs.
     struct device *device = net->fabric.config.device;
-    size_t free_bytes;
-    size_t total_bytes;
-    device->memory(device, &free_bytes, &total_bytes);
+    if (device->bind_thread != NULL) {
+        device->bind_thread(device);
+    }
 
     int64_t worked_ns = 0;
     for (;;) {
