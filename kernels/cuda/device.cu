@@ -25,7 +25,7 @@ static const struct ops cuda_ops = {
     .embed = cuda_embed,
     .project = cuda_project,
     .accumulate = cuda_accumulate,
-    .kda = nullptr,
+    .kda = cuda_kda,
 
     .mla = nullptr,
 
@@ -107,7 +107,7 @@ static void queue_close(struct queue *queue) {
 static void open_scratch(struct queue *queue, const struct op_limits *limits) {
     queue->scratch_bytes = std::max({
         cuda_linear_scratch_bytes(limits),
-        // cuda_kda_scratch_bytes(limits),
+        cuda_kda_scratch_bytes(limits),
 
         // cuda_mla_scratch_bytes(limits),
 

@@ -1,0 +1,77 @@
+// KDA's chunked prefill in one kernel, from the projections to the gated, normed heads.
+//
+// Only three small products for each 16-token tile depend on the state. So a head gets four
+// blocks, a multiprocessor each: one runs nothing but those products, for every prefill row in
+// turn (kda_recur.cuh), and three do all the rest, in nine teams that take 64-token groups in
+// rotation (kda_team.cuh, kda_solve.cuh). A team leaves a group's operands in its slot of a ring
+// that is small enough to stay in L2, and gets the raw outputs back there (kda_ring.cuh).
+//
+// The gate is unbounded, and e^-G overflows after one token. With each token's decay floored at
+// 2^-13, far below bf16's rounding, a constant factor centres a tile's e^G and e^-G in float's
+// range, and the whole tile goes through the tensor cores. The state stays in float throughout.
+//
+// Blocks wait for each other, so they take their parts in the order that they really start:
+// whatever else is running, all but the last started head have their four blocks and can finish.
+#include "kernels/cuda/kda_recur.cuh"
+#include "kernels/cuda/kda_team.cuh"
+
+#include "kernels/cuda/ops.cuh"
+
+namespace kda {
+namespace {
+
+constexpr int THREADS = BLOCK_TEAMS * WARPGROUP;
+constexpr int HEAD_BLOCKS = 1 + TEAM_BLOCKS;
+constexpr int HEAD_COUNTERS = 16; // The ticket has the first of these, then each head has one.
+static_assert(TEAMS <= HEAD_COUNTERS);
+
+using ring_slots = tile[TEAMS][GROUP_TILES];
+
+union block_memory {
+    recurrence_memory recurrence;
+    team_block_memory teams;
+};
+
+__global__ __launch_bounds__(THREADS, 1) void kda_prefill(const __grid_constant__ kda_args args,
+                                                          ring_slots *rings, uint32_t *counters) {
+    extern __shared__ block_memory shared[];
+    __shared__ uint32_t ticket;
+    wait_for_prior_kernels();
+    let_next_kernel_start();
+    if (threadIdx.x == 0) {
+        ticket = atomicInc(counters, gridDim.x - 1);
+    }
+    __syncthreads();
+    int own = __shfl_sync(ALL_LANES, ticket, 0);
+    int head = own / HEAD_BLOCKS;
+    int block = own % HEAD_BLOCKS;
+    ring ring = {rings[head], counters + (1 + head) * HEAD_COUNTERS};
+    if (block == TEAM_BLOCKS) {
+        run_recurrence(args, head, ring, shared->recurrence);
+    } else {
+        run_teams(args, head, block, ring, shared->teams);
+    }
+}
+
+void prefill(struct queue *queue, const kda_args &args) {
+    assert((1 + args.heads) * HEAD_COUNTERS <= QUEUE_COUNTERS);
+    assert(args.heads * sizeof(ring_slots) <= queue->scratch_bytes);
+    launch(queue, kda_prefill, {unsigned(args.heads) * HEAD_BLOCKS, THREADS, sizeof(block_memory)},
+           args, reinterpret_cast<ring_slots *>(queue->scratch), queue->counters);
+}
+
+} // namespace
+} // namespace kda
+
+size_t cuda_kda_scratch_bytes(const struct op_limits *limits) {
+    return limits->kda_heads * sizeof(kda::ring_slots);
+}
+
+void cuda_kda(struct queue *queue, const struct kda_args *args) {
+    if (args->batch.decode_rows > 0) {
+        kda::decode(queue, *args);
+    }
+    if (args->batch.row_count > args->batch.decode_rows) {
+        kda::prefill(queue, *args);
+    }
+}

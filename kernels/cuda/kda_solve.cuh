@@ -1,0 +1,158 @@
+// One warp turns a tile's decayed keys and queries into the recurrence's operands.
+//
+// With A and B the products of keys and of queries with earlier keys, through the decay between
+// them, and n the keys' reciprocal lengths, which A's diagonal gives:
+//
+//   X = (I + diag(beta n n) A)^-1 diag(beta n),  write = X' (k e^(G_last - G)),  mix = B X
+#pragma once
+
+#include "kernels/cuda/kda_ring.cuh"
+
+namespace kda {
+
+// A tile of bf16 in shared memory. The order and the padding keep both ldmatrix and the stores of
+// a warp that spans four tiles free of bank conflicts.
+struct staged_tile {
+    uint4 pieces[STEPS][TILE][2];
+    uint4 padding[2];
+
+    DEVICE_INLINE uint4 *eight_channels(int token, int eighth) {
+        return &pieces[eighth / 2][token][(eighth ^ token / 4) % 2];
+    }
+
+    DEVICE_INLINE void store(int token, int channel, const float (&values)[4]) {
+        reinterpret_cast<uint2 *>(eight_channels(token, channel / 8))[channel / 4 % 2] =
+            pack_four(values);
+    }
+
+    // This lane's address for ldmatrix. Matrices 0 and 2 have the first eight tokens.
+    DEVICE_INLINE uint32_t fragment(int step) {
+        int lane = threadIdx.x % WARP;
+        return shared_address(eight_channels(lane % TILE, lane / TILE)) + step * sizeof pieces[0];
+    }
+};
+
+// Takes the place of the staged keys once they are read. Rows are padded against bank conflicts.
+struct solver_memory {
+    alignas(16) float overlaps[TILE][TILE + 4];
+    uint4 solution[TILE][3]; // X, transposed.
+};
+
+struct tile_solver {
+    staged_tile &keys;       // k LIFT e^G
+    staged_tile &queries;    // q LIFT e^G
+    staged_tile &sources;    // k / (LIFT e^G)
+    const float *decay_bits; // G_last in base 2.
+    tile &out;
+    int lane = threadIdx.x % WARP;
+    int g = lane / 4;
+    int t = lane % 4;
+
+    // Entries above the diagonal may overflow, and are never used.
+    DEVICE_INLINE void multiply(float (&key_key)[2][4], float (&query_key)[2][4]) const {
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            uint32_t key[4];
+            uint32_t query[4];
+            uint32_t source[4];
+            load_matrices(key, keys.fragment(step));
+            load_matrices(query, queries.fragment(step));
+            load_matrices(source, sources.fragment(step));
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                mma(key_key[half], key, source[half], source[half + 2]);
+                mma(query_key[half], query, source[half], source[half + 2]);
+            }
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                out.read[2 * step + i / 2][i % 2][lane] = key[i];
+                out.read[2 * step + i / 2][2 + i % 2][lane] = query[i];
+            }
+        }
+    }
+
+    // Forward substitution, a column of X to a lane. `beta` is that of token lane % TILE.
+    DEVICE_INLINE void invert(const float (&key_key)[2][4], float beta,
+                              uint32_t (&solution)[4]) const {
+        auto &memory = reinterpret_cast<solver_memory &>(keys);
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const float *two = &key_key[i / 2][i % 2 * 2];
+            reinterpret_cast<float2 *>(memory.overlaps[g + i % 2 * 8])[i / 2 * 4 + t] = {two[0],
+                                                                                         two[1]};
+        }
+        __syncwarp();
+        int own = lane % TILE;
+        float scale = rsqrtf(memory.overlaps[own][own] + L2_EPSILON);
+        float weight = -beta * scale * scale;
+        float column[TILE];
+#pragma unroll
+        for (int i = 0; i < TILE; i++) {
+            float sum = 0;
+#pragma unroll
+            for (int j = 0; j < i; j++) {
+                sum = fmaf(memory.overlaps[i][j], column[j], sum);
+            }
+            sum *= __shfl_sync(ALL_LANES, weight, i);
+            column[i] = i == own ? beta * scale : sum;
+        }
+        if (lane < TILE) {
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                const float *x = &column[8 * half];
+                memory.solution[own][half] = {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]),
+                                              pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7])};
+            }
+            reinterpret_cast<float *>(&out.key_scale[own % 8 / 2])[own / 8 * 2 + own % 2] =
+                scale * UNLIFT;
+        }
+        __syncwarp();
+        load_matrices(solution, shared_address(&memory.solution[own][lane / TILE]));
+    }
+
+    // Two rows of core matrices: left X, with rows g and g + 8 scaled.
+    DEVICE_INLINE void store_product(core_matrix (*to)[2], const uint32_t (&left)[4],
+                                     const uint32_t (&solution)[4], float2 scale) const {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            float sums[4] = {};
+            mma(sums, left, solution[half], solution[half + 2]);
+            to[0][half][lane] = pack_bf16(sums[0] * scale.x, sums[1] * scale.x);
+            to[1][half][lane] = pack_bf16(sums[2] * scale.y, sums[3] * scale.y);
+        }
+    }
+
+    DEVICE_INLINE void run(float beta) const {
+        float key_key[2][4] = {};
+        float query_key[2][4] = {};
+        multiply(key_key, query_key);
+        uint32_t solution[4];
+        invert(key_key, beta, solution);
+
+        bool left = g >= 2 * t;
+        bool right = g > 2 * t;
+        uint32_t causal[] = {
+            pack_bf16(left ? query_key[0][0] : 0, right ? query_key[0][1] : 0),
+            pack_bf16(query_key[0][2], query_key[0][3]),
+            0,
+            pack_bf16(left ? query_key[1][2] : 0, right ? query_key[1][3] : 0),
+        };
+        store_product(out.mix, causal, solution, {1, 1});
+
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            uint32_t source[4];
+            load_matrices_transposed(source, sources.fragment(step));
+            const float *bits = &decay_bits[16 * step + g];
+            store_product(&out.write[2 * step], {source[0], source[2], source[1], source[3]},
+                          solution,
+                          {fast_exp2(bits[0] + LIFT_BITS), fast_exp2(bits[8] + LIFT_BITS)});
+        }
+        const float *bits = &decay_bits[16 * g + 2 * t];
+        out.decay[lane] = {fast_exp2(bits[0]), fast_exp2(bits[1]), fast_exp2(bits[8]),
+                           fast_exp2(bits[9])};
+    }
+};
+
+} // namespace kda
