@@ -73,24 +73,25 @@ struct head_state {
     int t = threadIdx.x % 4;
 
     DEVICE_INLINE float2 *element(float *matrix, int i) const {
-        return reinterpret_cast<float2 *>(matrix + (i / 2 * 8 + 2 * t + i % 2) * DIM) + pair;
+        float *first = matrix + 2 * t * DIM + 2 * pair;
+        return reinterpret_cast<float2 *>(first + (i / 2 * 8 + i % 2) * DIM);
     }
 
     DEVICE_INLINE void load(const kda_args &args, int slot, int head) {
+        float *matrix = slot_matrix(args, slot, head);
 #pragma unroll
         for (int i = 0; i < DIM / 4; i++) {
-            float2 value =
-                slot == NO_SLOT ? float2{} : __ldcs(element(slot_matrix(args, slot, head), i));
+            float2 value = slot == NO_SLOT ? float2{} : __ldcs(element(matrix, i));
             sums[i / 2 * 4 + i % 2] = value.x;
             sums[i / 2 * 4 + i % 2 + 2] = value.y;
         }
     }
 
     DEVICE_INLINE void store(const kda_args &args, int slot, int head) const {
+        float *matrix = slot_matrix(args, slot, head);
 #pragma unroll
         for (int i = 0; i < DIM / 4; i++) {
-            __stcs(element(slot_matrix(args, slot, head), i),
-                   {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]});
+            __stcs(element(matrix, i), {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]});
         }
     }
 

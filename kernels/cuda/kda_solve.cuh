@@ -25,10 +25,17 @@ struct staged_tile {
             pack_four(values);
     }
 
-    // This lane's address for ldmatrix. Matrices 0 and 2 have the first eight tokens.
-    DEVICE_INLINE uint32_t fragment(int step) {
+    // This lane's addresses for ldmatrix, which then takes its four matrices down the tokens
+    // first, or across the channels first.
+    DEVICE_INLINE uint32_t down(int step) {
         int lane = threadIdx.x % WARP;
         return shared_address(eight_channels(lane % TILE, lane / TILE)) + step * sizeof pieces[0];
+    }
+
+    DEVICE_INLINE uint32_t across(int step) {
+        int lane = threadIdx.x % WARP;
+        return shared_address(eight_channels(lane / TILE * 8 + lane % 8, lane / 8 % 2)) +
+               step * sizeof pieces[0];
     }
 };
 
@@ -55,13 +62,13 @@ struct tile_solver {
             uint32_t key[4];
             uint32_t query[4];
             uint32_t source[4];
-            load_matrices(key, keys.fragment(step));
-            load_matrices(query, queries.fragment(step));
-            load_matrices(source, sources.fragment(step));
+            load_matrices(key, keys.down(step));
+            load_matrices(query, queries.down(step));
+            load_matrices(source, sources.across(step));
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                mma(key_key[half], key, source[half], source[half + 2]);
-                mma(query_key[half], query, source[half], source[half + 2]);
+                mma(key_key[half], key, source[2 * half], source[2 * half + 1]);
+                mma(query_key[half], query, source[2 * half], source[2 * half + 1]);
             }
 #pragma unroll
             for (int i = 0; i < 4; i++) {
@@ -108,7 +115,8 @@ struct tile_solver {
                 scale * UNLIFT;
         }
         __syncwarp();
-        load_matrices(solution, shared_address(&memory.solution[own][lane / TILE]));
+        load_matrices(solution,
+                      shared_address(&memory.solution[lane / TILE * 8 + lane % 8][lane / 8 % 2]));
     }
 
     // Two rows of core matrices: left X, with rows g and g + 8 scaled.
@@ -117,7 +125,7 @@ struct tile_solver {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             float sums[4] = {};
-            mma(sums, left, solution[half], solution[half + 2]);
+            mma(sums, left, solution[2 * half], solution[2 * half + 1]);
             to[0][half][lane] = pack_bf16(sums[0] * scale.x, sums[1] * scale.x);
             to[1][half][lane] = pack_bf16(sums[2] * scale.y, sums[3] * scale.y);
         }
@@ -143,10 +151,9 @@ struct tile_solver {
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
             uint32_t source[4];
-            load_matrices_transposed(source, sources.fragment(step));
+            load_matrices_transposed(source, sources.across(step));
             const float *bits = &decay_bits[16 * step + g];
-            store_product(&out.write[2 * step], {source[0], source[2], source[1], source[3]},
-                          solution,
+            store_product(&out.write[2 * step], source, solution,
                           {fast_exp2(bits[0] + LIFT_BITS), fast_exp2(bits[8] + LIFT_BITS)});
         }
         const float *bits = &decay_bits[16 * g + 2 * t];

@@ -67,6 +67,30 @@ DEVICE_INLINE void fetch_gate_weights(const kda_args &args, int head, team_block
     __syncthreads();
 }
 
+// One column of a row's lines. Tokens past the end repeat the last; no decay and a beta of 0 make
+// them harmless.
+struct lines {
+    const char *first;
+    uint32_t stride_bytes;
+    uint32_t last;
+
+    DEVICE_INLINE lines(const kda_args &args, const row &row, int column)
+        : first(reinterpret_cast<const char *>(projected_line(args, row.first_token) + column)),
+          stride_bytes(KDA_PROJECTED_WIDTH(args.heads) * sizeof(bf16)), last(row.count - 1) {
+    }
+
+    // Spelled out, since the compiler makes four instructions of it.
+    template <typename T = bf16>
+    DEVICE_INLINE const T *at(uint32_t offset) const {
+        const T *address;
+        asm("mad.wide.u32 %0, %1, %2, %3;"
+            : "=l"(address)
+            : "r"(min(offset, last)), "r"(stride_bytes), "l"(first));
+        __builtin_assume(__isGlobal(address));
+        return address;
+    }
+};
+
 // A thread's inputs to the convolution: the history, then its tile.
 using tile_inputs = uint2[HISTORY + TILE];
 // LIFT e^G, or on the way to it, as two accumulators: [channel / 2][token / 2][channel][token].
@@ -104,22 +128,17 @@ struct team {
         named_sync(1 + number, WARPGROUP);
     }
 
-    // Tokens past the row's end repeat its last; no decay and a beta of 0 make them harmless.
-    DEVICE_INLINE const bf16 *line(const row &row, int offset) const {
-        return projected_line(args, row.first_token + min(offset, row.count - 1));
-    }
-
     DEVICE_INLINE void load_inputs(const row &row, int offset, int part,
                                    tile_inputs &inputs) const {
         int column = part_column(args, part, head) + channel;
         int first = offset + TILE * t;
+        lines from(args, row, column);
 #pragma unroll
         for (int i = 0; i < HISTORY + TILE; i++) {
             if (i < HISTORY && first == 0) {
                 inputs[i] = load_history(args, row.slot_in, i, column);
             } else {
-                inputs[i] = __ldcs(
-                    reinterpret_cast<const uint2 *>(line(row, first + i - HISTORY) + column));
+                inputs[i] = __ldcs(from.at<uint2>(first + i - HISTORY));
             }
         }
     }
@@ -127,11 +146,12 @@ struct team {
     // Column 8j + 2t + e of the product is token 2j + e of tile t.
     DEVICE_INLINE void fetch_low_rank(const row &row, int offset) const {
         int column = thread % 8;
+        lines from(args, row, gate_column(args, DECAY_GATE) + thread / 8 * 8);
 #pragma unroll
         for (int j = 0; j < GROUP / 8; j++) {
-            const bf16 *from = line(row, offset + column / 2 * TILE + 2 * j + column % 2);
+
             copy_16_async(&shared.low_rank.pieces[j][thread / 8][column],
-                          from + gate_column(args, DECAY_GATE) + thread / 8 * 8);
+                          from.at(offset + column / 2 * TILE + 2 * j + column % 2));
         }
     }
 
@@ -227,7 +247,8 @@ struct team {
         tile_decays decays;
         fetch_low_rank(row, group.offset);
         load_inputs(row, group.offset, KEY, inputs);
-        const bf16 *half_line = line(row, group.offset + thread / 2) + thread % 2 * DIM / 2;
+        const bf16 *half_line =
+            lines(args, row, thread % 2 * DIM / 2).at(group.offset + thread / 2);
         prefetch_line(half_line + part_column(args, QUERY, head));
         prefetch_line(half_line + part_column(args, VALUE, head));
         make_decays(group.tokens(), decays);
@@ -263,7 +284,7 @@ struct team {
         for (int age = 0; age < HISTORY; age++) {
             int offset = row.count - HISTORY + age;
             history[age] = offset < 0 ? load_history(args, row.slot_in, offset + HISTORY, column)
-                                      : load_as<uint2>(line(row, offset) + column);
+                                      : *lines(args, row, column).at<uint2>(offset);
         }
 #pragma unroll
         for (int age = 0; age < HISTORY; age++) {
@@ -273,7 +294,7 @@ struct team {
 
     DEVICE_INLINE pending_group publish(const row &row, const group &group) const {
         int token = TILE * warp + thread % TILE;
-        float logit = load_bf16(line(row, group.offset + token) + beta_column(args, head));
+        float logit = load_bf16(lines(args, row, beta_column(args, head)).at(group.offset + token));
         tile_inputs inputs;
         load_inputs(row, group.offset, VALUE, inputs);
         tile_solver solver = {shared.keys[warp], shared.queries[warp], shared.sources[warp],
