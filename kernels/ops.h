@@ -8,6 +8,7 @@
 #include "kernels/ops/linear.h"
 #include "kernels/ops/mla.h"
 #include "kernels/ops/moe.h"
+#include "kernels/ops/quantize.h"
 #include "kernels/ops/sample.h"
 
 struct queue;
@@ -34,4 +35,5 @@ struct ops {
     void (*sample)(struct queue *queue, const struct sample_args *args);
     void (*digest)(struct queue *queue, const struct digest_args *args);
     void (*randomize)(struct queue *queue, const struct randomize_args *args);
+    void (*quantize)(struct queue *queue, const struct quantize_args *args);
 };

@@ -122,6 +122,7 @@ static const struct ops cpu_ops = {
     .sample = cpu_sample,
     .digest = cpu_digest,
     .randomize = cpu_randomize,
+    .quantize = cpu_quantize,
 };
 
 enum status cpu_device_open(struct device **device, struct error *error) {

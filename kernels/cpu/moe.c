@@ -4,6 +4,7 @@
 
 #include "common/alloc.h"
 #include "common/arith.h"
+#include "kernels/cpu/fp8.h"
 #include "kernels/cpu/matrix.h"
 #include "kernels/cpu/ops.h"
 #include "kernels/cpu/vector.h"
@@ -83,6 +84,20 @@ static struct share *route_batch(struct queue *queue, const struct moe_args *arg
     return shares;
 }
 
+// Applies one expert's rows of whichever of the two matrices the weights have.
+static void apply_expert(struct queue *queue, const bf16 *wide, struct fp8_matrix fp8,
+                         size_t expert, size_t rows, size_t columns, const float *in, size_t lines,
+                         float *out) {
+    if (wide != NULL) {
+        matrix_apply(queue, matrix_packed(wide + expert * rows * columns, rows, columns), in, lines,
+                     MATRIX_STORE_FLOAT, out);
+    } else if (lines > 0) {
+        fp8.values += expert * rows * columns;
+        fp8.scales += expert * rows;
+        fp8_apply(queue, fp8, rows, columns, in, lines, out);
+    }
+}
+
 static void run_expert(struct queue *queue, const struct moe_args *args, size_t expert,
                        const float *normed, struct group *group) {
     size_t hidden = args->hidden;
@@ -91,18 +106,17 @@ static void run_expert(struct queue *queue, const struct moe_args *args, size_t 
         memcpy(group->lines + i * hidden, normed + group->tokens[i] * hidden,
                hidden * sizeof *normed);
     }
-    const bf16 *gate_up = args->weights.gate_up + expert * 2 * width * hidden;
-    matrix_apply(queue, matrix_packed(gate_up, 2 * width, hidden), group->lines, group->count,
-                 MATRIX_STORE_FLOAT, group->gates);
+    const struct moe_weights *weights = &args->weights;
+    apply_expert(queue, weights->gate_up, weights->gate_up_fp8, expert, 2 * width, hidden,
+                 group->lines, group->count, group->gates);
     for (size_t i = 0; i < group->count; i++) {
         const float *gates = group->gates + i * 2 * width;
         for (size_t c = 0; c < width; c++) {
             group->activations[i * width + c] = round_to_bf16(silu(gates[c]) * gates[width + c]);
         }
     }
-    const bf16 *down = args->weights.down + expert * hidden * width;
-    matrix_apply(queue, matrix_packed(down, hidden, width), group->activations, group->count,
-                 MATRIX_STORE_FLOAT, group->lines);
+    apply_expert(queue, weights->down, weights->down_fp8, expert, hidden, width, group->activations,
+                 group->count, group->lines);
     for (size_t i = 0; i < group->count; i++) {
         float *residual = args->residual + group->tokens[i] * hidden;
         for (size_t c = 0; c < hidden; c++) {

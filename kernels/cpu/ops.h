@@ -12,3 +12,4 @@ void cpu_moe(struct queue *queue, const struct moe_args *args);
 void cpu_sample(struct queue *queue, const struct sample_args *args);
 void cpu_digest(struct queue *queue, const struct digest_args *args);
 void cpu_randomize(struct queue *queue, const struct randomize_args *args);
+void cpu_quantize(struct queue *queue, const struct quantize_args *args);

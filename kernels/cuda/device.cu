@@ -29,10 +29,11 @@ static const struct ops cuda_ops = {
 
     .mla = nullptr,
 
-    .moe = nullptr,
+    .moe = cuda_moe,
     .sample = cuda_sample,
     .digest = cuda_digest,
     .randomize = cuda_randomize,
+    .quantize = cuda_quantize,
 };
 
 static void close_device(struct device *device) {
@@ -111,7 +112,7 @@ static void open_scratch(struct queue *queue, const struct op_limits *limits) {
 
         // cuda_mla_scratch_bytes(limits),
 
-        // cuda_moe_scratch_bytes(limits),
+        cuda_moe_scratch_bytes(limits),
     });
     // Small allocations are aligned to less than SCRATCH_ALIGNMENT.
     constexpr size_t LARGE_PAGE_BYTES = 2 << 20;

@@ -12,6 +12,7 @@ void cuda_moe(struct queue *queue, const struct moe_args *args);
 void cuda_sample(struct queue *queue, const struct sample_args *args);
 void cuda_digest(struct queue *queue, const struct digest_args *args);
 void cuda_randomize(struct queue *queue, const struct randomize_args *args);
+void cuda_quantize(struct queue *queue, const struct quantize_args *args);
 
 size_t cuda_linear_scratch_bytes(const struct op_limits *limits);
 size_t cuda_kda_scratch_bytes(const struct op_limits *limits);

@@ -3,6 +3,7 @@
 
 #include "kernels/ops/batch.h"
 #include "kernels/ops/linear.h"
+#include "kernels/ops/quantize.h"
 
 // Shared experts are stored after the routed ones, and every token takes them with weight 1.
 struct moe_weights {
@@ -11,6 +12,9 @@ struct moe_weights {
     const float *router_bias; // [experts]; it steers the choice and not the weights.
     const bf16 *gate_up;      // [experts + shared][gate rows, then up rows: 2 * width][hidden]
     const bf16 *down;         // [experts + shared][hidden][width]
+    // Used instead, in the same layouts, when the two above are NULL. Activations stay bf16.
+    struct fp8_matrix gate_up_fp8;
+    struct fp8_matrix down_fp8;
 };
 
 struct moe_shape {

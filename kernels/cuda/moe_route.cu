@@ -1,0 +1,208 @@
+// Routing for the grouped path: norm the tokens, score the experts, and list each expert's tokens.
+//
+// A warp chooses for one token. Its block ranks its picks in shared memory and then reserves a
+// range of each expert's list with one atomic. The last block to finish cuts the lists into chunks.
+#include "kernels/cuda/moe.cuh"
+
+namespace {
+
+constexpr int NORM_THREADS = 192;
+constexpr int CHOOSE_WARPS = 16;
+constexpr int CHOOSE_THREADS = CHOOSE_WARPS * WARP;
+constexpr int USUAL_EXPERTS = 256;
+
+__global__ void __launch_bounds__(NORM_THREADS) moe_norm(moe_args args, moe_scratch scratch) {
+    __shared__ float warp_squares[NORM_THREADS / WARP];
+    size_t first = size_t(blockIdx.x) * args.hidden;
+    const auto *line = reinterpret_cast<const float4 *>(args.residual + first);
+    const auto *gains = reinterpret_cast<const uint2 *>(args.weights.norm.gain);
+    auto *normed = reinterpret_cast<uint2 *>(scratch.normed + first);
+    let_next_kernel_start();
+    wait_for_prior_kernels();
+    if (blockIdx.x == 0) {
+        int experts = args.shape.experts + args.shape.shared_experts;
+        for (int expert = threadIdx.x; expert < experts; expert += NORM_THREADS) {
+            scratch.counts[expert] = 0;
+        }
+        if (threadIdx.x == 0) {
+            *scratch.progress = {};
+        }
+    }
+    float squares = 0;
+#pragma unroll 3
+    for (int i = threadIdx.x; i < args.hidden / 4; i += NORM_THREADS) {
+        squares += sum_of_squares(line[i]);
+    }
+    squares = warp_sum(squares);
+    if (threadIdx.x % WARP == 0) {
+        warp_squares[threadIdx.x / WARP] = squares;
+    }
+    __syncthreads();
+    squares = 0;
+    for (float part : warp_squares) {
+        squares += part;
+    }
+    float factor = rsqrtf(squares / args.hidden + args.weights.norm.epsilon);
+#pragma unroll 3
+    for (int i = threadIdx.x; i < args.hidden / 4; i += NORM_THREADS) {
+        normed[i] = apply_norm(line[i], factor, __ldg(gains + i));
+    }
+}
+
+// Leaves a token's picks, ranked within the block, in `picks`.
+template <int ENTRIES>
+DEVICE_INLINE void pick_experts(const moe_shape &shape, const float *logits,
+                                const float (&biases)[ENTRIES], int32_t *counts, moe_pick *picks) {
+    int lane = threadIdx.x % WARP;
+    float scores[ENTRIES];
+#pragma unroll
+    for (int i = 0; i < ENTRIES; i++) {
+        scores[i] = sigmoid(logits[min(i * WARP + lane, shape.experts - 1)]);
+    }
+    uint32_t chosen = choose_experts(shape, scores, biases);
+#pragma unroll
+    for (int i = 0; i < ENTRIES; i++) {
+        uint32_t lanes = __ballot_sync(ALL_LANES, chosen >> i & 1);
+        if ((chosen >> i & 1) != 0) {
+            picks[__popc(lanes & ((1U << lane) - 1))] = {i * WARP + lane, 0, scores[i]};
+        }
+        picks += __popc(lanes);
+    }
+    for (int i = lane; i < shape.shared_experts; i += WARP) {
+        picks[i] = {shape.experts + i, 0, 1.0F};
+    }
+    picks -= shape.experts_per_token;
+    __syncwarp();
+    for (int i = lane; i < shape.experts_per_token + shape.shared_experts; i += WARP) {
+        picks[i].rank = atomicAdd(&counts[picks[i].expert], 1);
+    }
+}
+
+// The sum over the threads before this one; `total` grows by the sum over the block.
+DEVICE_INLINE int2 sum_before(int2 value, int2 &total) {
+    __shared__ int2 warp_totals[CHOOSE_WARPS];
+    int lane = threadIdx.x % WARP;
+    int2 through = value;
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        int x = __shfl_up_sync(ALL_LANES, through.x, distance);
+        int y = __shfl_up_sync(ALL_LANES, through.y, distance);
+        if (lane >= distance) {
+            through = {through.x + x, through.y + y};
+        }
+    }
+    __syncthreads();
+    if (lane == WARP - 1) {
+        warp_totals[threadIdx.x / WARP] = through;
+    }
+    __syncthreads();
+    int2 before{};
+#pragma unroll
+    for (int warp = 0; warp < CHOOSE_WARPS; warp++) {
+        if (warp == threadIdx.x / WARP) {
+            before = {total.x + through.x - value.x, total.y + through.y - value.y};
+        }
+        total = {total.x + warp_totals[warp].x, total.y + warp_totals[warp].y};
+    }
+    return before;
+}
+
+// An expert's chunks are about equal, and all but the last are whole multiples of CHUNK_STEP.
+DEVICE_INLINE void cut_into_chunks(const moe_args &args, const moe_scratch &scratch) {
+    int experts = args.shape.experts + args.shape.shared_experts;
+    int2 total{};
+    for (int first = 0; first < experts; first += CHOOSE_THREADS) {
+        int expert = first + threadIdx.x;
+        int count = expert < experts ? __ldcg(&scratch.counts[expert]) : 0;
+        int chunks = CEIL_DIV(count, CHUNK_TOKENS);
+        auto [first_line, first_chunk] = sum_before({count, chunks}, total);
+        if (count == 0) {
+            continue;
+        }
+        scratch.first_lines[expert] = first_line;
+        if (args.expert_tokens != nullptr && expert < args.shape.experts) {
+            atomicAdd(&args.expert_tokens[expert], count);
+        }
+        int steps = CEIL_DIV(count, CHUNK_STEP);
+        int least_steps = steps / chunks;
+        int longer_chunks = steps % chunks;
+        for (int i = 0, rank = 0; i < chunks; i++) {
+            int size = min((least_steps + (i < longer_chunks)) * CHUNK_STEP, count - rank);
+            scratch.chunks[first_chunk + i] = {expert, rank, first_line + rank, size};
+            scratch.tiles_done[first_chunk + i] = 0;
+            rank += size;
+        }
+    }
+    if (threadIdx.x == 0) {
+        scratch.progress->chunk_count = total.y;
+    }
+}
+
+template <int ENTRIES>
+__global__ void __launch_bounds__(CHOOSE_THREADS) moe_choose(moe_args args, moe_scratch scratch) {
+    extern __shared__ int32_t counts[]; // Then the picks of each warp.
+    const moe_shape &shape = args.shape;
+    int experts = shape.experts + shape.shared_experts;
+    int pick_count = shape.experts_per_token + shape.shared_experts;
+    int lane = threadIdx.x % WARP;
+    int warp = threadIdx.x / WARP;
+    size_t token = blockIdx.x * CHOOSE_WARPS + warp;
+    moe_pick *picks = reinterpret_cast<moe_pick *>(counts + experts) + warp * pick_count;
+    bool live = token < args.batch.token_count && !is_padding(args.batch, token);
+    float biases[ENTRIES];
+#pragma unroll
+    for (int i = 0; i < ENTRIES; i++) {
+        biases[i] = args.weights.router_bias[min(i * WARP + lane, shape.experts - 1)];
+    }
+    for (int expert = threadIdx.x; expert < experts; expert += CHOOSE_THREADS) {
+        counts[expert] = 0;
+    }
+    __syncthreads();
+    let_next_kernel_start();
+    wait_for_prior_kernels();
+
+    if (live) {
+        pick_experts(shape, scratch.logits + token * shape.experts, biases, counts, picks);
+    }
+    __syncthreads();
+    for (int expert = threadIdx.x; expert < experts; expert += CHOOSE_THREADS) {
+        if (counts[expert] > 0) {
+            counts[expert] = atomicAdd(&scratch.counts[expert], counts[expert]);
+        }
+    }
+    __syncthreads();
+    bool last = false;
+    if (threadIdx.x == 0) {
+        __threadfence();
+        last = atomicAdd(&scratch.progress->blocks_routed, 1) == gridDim.x - 1;
+        __threadfence();
+    }
+    for (int i = lane; live && i < pick_count; i += WARP) {
+        moe_pick pick = picks[i];
+        pick.rank += counts[pick.expert];
+        scratch.picks[token * pick_count + i] = pick;
+        scratch.tokens[size_t(pick.expert) * args.batch.token_count + pick.rank] = token;
+    }
+    if (__syncthreads_or(last)) {
+        cut_into_chunks(args, scratch);
+    }
+}
+
+} // namespace
+
+void moe_route(struct queue *queue, const moe_args &args, const moe_scratch &scratch) {
+    const moe_shape &shape = args.shape;
+    unsigned tokens = args.batch.token_count;
+    assert(shape.experts <= MOE_MAX_EXPERTS);
+    launch(queue, moe_norm, {tokens, NORM_THREADS}, args, scratch);
+    blas_product(queue, {int(tokens), shape.experts, args.hidden, scratch.normed,
+                         args.weights.router, scratch.logits, true});
+
+    size_t picks = CHOOSE_WARPS * (shape.experts_per_token + shape.shared_experts);
+    size_t shared_bytes =
+        (shape.experts + shape.shared_experts) * sizeof(int32_t) + picks * sizeof(moe_pick);
+    auto choose = shape.experts <= USUAL_EXPERTS ? moe_choose<USUAL_EXPERTS / WARP>
+                                                 : moe_choose<MOE_MAX_EXPERTS / WARP>;
+    launch(queue, choose, {CEIL_DIV(tokens, CHOOSE_WARPS), CHOOSE_THREADS, shared_bytes}, args,
+           scratch);
+}
