@@ -16,6 +16,7 @@ HEAD_DIM = 128
 LATENT_DIM = 512
 SHARED_KEY_DIM = 64
 CONV_TAPS = 4
+ROUTED_SCALE = 2.446
 SHARD_BYTES = 5_000_000_000
 
 # The last 256 ids are control tokens. These are the named ones, by their place among them.
@@ -195,7 +196,7 @@ def write_config(folder: Path, shape: Shape) -> None:
         "moe_layer_freq": 1,
         "moe_renormalize": True,
         "moe_router_activation_func": "sigmoid",
-        "routed_scaling_factor": 2.446,
+        "routed_scaling_factor": ROUTED_SCALE,
         "num_expert_group": 1,
         "topk_group": 1,
     }

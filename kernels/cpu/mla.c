@@ -109,7 +109,7 @@ static void attend(const void *context, size_t index) {
     _Alignas(sizeof(floats)) float queries[BLOCK_QUERIES * MLA_CACHE_DIM];
     _Alignas(sizeof(floats)) float sums[BLOCK_QUERIES * MLA_LATENT_DIM] = {0};
     float scores[BLOCK_QUERIES * PAGE_TOKENS];
-    struct softmax softmaxes[BLOCK_QUERIES];
+    struct softmax softmaxes[BLOCK_QUERIES] = {0};
     for (size_t q = 0; q < block.count; q++) {
         absorb_query(args, row, block.first + q, queries + q * MLA_CACHE_DIM);
         softmaxes[q] = (struct softmax){.largest = -INFINITY};

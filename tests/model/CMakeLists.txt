@@ -1,0 +1,1 @@
+deltad_tests(model worker_exec worker_model kernels)
