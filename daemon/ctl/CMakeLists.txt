@@ -1,0 +1,2 @@
+deltad_library(daemon_ctl common daemon_text proto)
+deltad_program(deltactl daemon_ctl)
