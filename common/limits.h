@@ -13,6 +13,10 @@ enum {
     LIMIT_TOOLS = 1024,
     LIMIT_NAME_BYTES = 128, // Request ids and context names.
     LIMIT_CACHE_SALT_BYTES = 1024,
+    LIMIT_HTTP_CONNECTIONS = 16384,
+    LIMIT_UPLOADING_BYTES = 1 << 30, // All HTTP bodies that are still arriving.
+    LIMIT_BATCH_CHOICES = 1024,      // Prompts in one HTTP request, times `n`.
+    LIMIT_REPLY_BYTES = 512 << 20,   // Output gathered for one reply that is not streamed.
     LIMIT_WORKERS = 1024,
     LIMIT_UNREAD_BYTES = 4 << 20, // Output held for one client that does not read it.
 };

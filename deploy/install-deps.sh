@@ -17,7 +17,7 @@ build_packages=(
     libgrpc-dev
     libibverbs-dev
     libjansson-dev
-    libpcre2-dev
+    libmicrohttpd-dev
     libprotobuf-c-dev
     libprotobuf-dev
     libssl-dev

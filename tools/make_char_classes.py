@@ -38,9 +38,7 @@ def main() -> None:
         for code, bits in enumerate(classes)
         if code == 0 or bits != classes[code - 1]
     ]
-    print(
-        "// Made by tools/make_char_classes.py. An entry is a run's first code point << 8 | classes."
-    )
+    print("// Made by tools/make_char_classes.py. A run's first code point << 8 | its classes.")
     for start in range(0, len(runs), PER_LINE):
         print(" ".join(runs[start : start + PER_LINE]))
 

@@ -68,6 +68,20 @@ void text_append_string(struct text_buffer *buffer, const char *string) {
     text_append(buffer, text_of(string));
 }
 
+void text_append_integer(struct text_buffer *buffer, int64_t value) {
+    char digits[sizeof "-9223372036854775808"];
+    char *start = digits + sizeof digits;
+    uint64_t rest = value < 0 ? -(uint64_t)value : (uint64_t)value;
+    do {
+        *--start = (char)('0' + rest % 10);
+        rest /= 10;
+    } while (rest > 0);
+    if (value < 0) {
+        *--start = '-';
+    }
+    text_append(buffer, (struct text_span){start, digits + sizeof digits - start});
+}
+
 void text_printf(struct text_buffer *buffer, const char *format, ...) {
     char *text = NULL;
     va_list arguments;

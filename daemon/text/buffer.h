@@ -35,6 +35,7 @@ struct text_span text_trimmed(struct text_span text);
 struct text_span text_view(const struct text_buffer *buffer);
 void text_append(struct text_buffer *buffer, struct text_span text);
 void text_append_string(struct text_buffer *buffer, const char *string);
+void text_append_integer(struct text_buffer *buffer, int64_t value);
 __attribute__((format(printf, 2, 3))) void text_printf(struct text_buffer *buffer,
                                                        const char *format, ...);
 // Keeps the first `bytes` bytes, and the memory.

@@ -1,4 +1,4 @@
-// Made by tools/make_char_classes.py. An entry is a run's first code point << 8 | classes.
+// Made by tools/make_char_classes.py. A run's first code point << 8 | its classes.
 0x00000000, 0x00000908, 0x00000e00, 0x00002008, 0x00002100, 0x00003004, 0x00003a00, 0x00004112,
 0x00005b00, 0x00006122, 0x00007b00, 0x00008508, 0x00008600, 0x0000a008, 0x0000a100, 0x0000aa32,
 0x0000ab00, 0x0000b204, 0x0000b400, 0x0000b522, 0x0000b600, 0x0000b904, 0x0000ba32, 0x0000bb00,

@@ -213,7 +213,7 @@ void json_write(struct text_buffer *out, json_t *value, enum json_style style) {
         json_write_text(out, json_text(value));
         break;
     case JSON_INTEGER:
-        text_printf(out, "%" JSON_INTEGER_FORMAT, json_integer_value(value));
+        text_append_integer(out, json_integer_value(value));
         break;
     case JSON_REAL:
         write_real(out, json_real_value(value));

@@ -8,8 +8,10 @@
 struct tokenizer;
 
 enum control_token {
+    CONTROL_BOS,
+    CONTROL_PAD,
     CONTROL_EOS,
-    CONTROL_TURN_END,
+    CONTROL_TURN_END, // Chat needs this one and all that follow.
     CONTROL_TURN_MIDDLE,
     CONTROL_USER,
     CONTROL_ASSISTANT,

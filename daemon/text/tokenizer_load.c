@@ -1,21 +1,17 @@
 #include "daemon/text/tokenizer_state.h"
 
-#include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/alloc.h"
 #include "common/model_folder.h"
+#include "daemon/text/file.h"
 #include "daemon/text/json.h"
 #include "daemon/text/template.h"
 
-enum {
-    MAX_FILE_BYTES = 256 << 20,
-    READ_BYTES = 16 << 10,
-};
-
 static const char *const CONTROL_TEXTS[CONTROL_COUNT] = {
+    [CONTROL_BOS] = "[BOS]",
+    [CONTROL_PAD] = "[PAD]",
     [CONTROL_EOS] = "[EOS]",
     [CONTROL_TURN_END] = "<|im_end|>",
     [CONTROL_TURN_MIDDLE] = "<|im_middle|>",
@@ -30,20 +26,8 @@ static const char *const CONTROL_TEXTS[CONTROL_COUNT] = {
 };
 
 static enum status read_file(const char *path, struct text_buffer *content, struct error *error) {
-    FILE *file = fopen(path, "rb");
-    if (!file) {
-        enum status status = errno == ENOENT ? STATUS_NOT_FOUND : STATUS_FAILED_PRECONDITION;
-        return error_set(error, status, "cannot open %s: %s", path, strerror(errno));
-    }
-    char block[READ_BYTES];
-    while (!feof(file) && !ferror(file) && content->bytes <= MAX_FILE_BYTES) {
-        text_append(content, (struct text_span){block, fread(block, 1, sizeof block, file)});
-    }
-    int failure = ferror(file) ? errno : content->bytes > MAX_FILE_BYTES ? EFBIG : 0;
-    fclose(file);
-    if (failure != 0) {
-        return error_set(error, STATUS_FAILED_PRECONDITION, "cannot read %s: %s", path,
-                         strerror(failure));
+    if (file_read(path, content, error) != STATUS_OK) {
+        return error->status;
     }
     return model_folder_refuse_pointer(path, text_view(content).data, content->bytes, error);
 }

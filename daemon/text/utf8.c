@@ -62,3 +62,9 @@ void utf8_flush(struct utf8_stream *stream, struct text_buffer *text) {
         stream->count = 0;
     }
 }
+
+void utf8_append_repaired(struct text_buffer *text, struct text_span bytes) {
+    struct utf8_stream stream = {0};
+    utf8_push(&stream, bytes, text);
+    utf8_flush(&stream, text);
+}

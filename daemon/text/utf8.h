@@ -20,3 +20,6 @@ enum status utf8_check(struct text_span text, struct error *error);
 // begins a character but does not end one becomes a single U+FFFD.
 void utf8_push(struct utf8_stream *stream, struct text_span bytes, struct text_buffer *text);
 void utf8_flush(struct utf8_stream *stream, struct text_buffer *text);
+
+// The two together, for bytes that are complete.
+void utf8_append_repaired(struct text_buffer *text, struct text_span bytes);

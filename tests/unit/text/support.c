@@ -1,10 +1,10 @@
 #include "tests/unit/text/support.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/alloc.h"
+#include "daemon/text/file.h"
 
 int support_load_fixture(void **state) {
     struct tokenizer *tokenizer = NULL;
@@ -23,14 +23,9 @@ int support_free_fixture(void **state) {
 
 struct text_buffer support_read(const char *folder, const char *name) {
     char *path = alloc_printf("%s/%s", folder, name);
-    FILE *file = fopen(path, "rb");
-    assert_non_null(file);
     struct text_buffer content = {0};
-    char block[BUFSIZ];
-    for (size_t bytes; (bytes = fread(block, 1, sizeof block, file)) > 0;) {
-        text_append(&content, (struct text_span){block, bytes});
-    }
-    fclose(file);
+    struct error error;
+    assert_int_equal(file_read(path, &content, &error), STATUS_OK);
     free(path);
     return content;
 }

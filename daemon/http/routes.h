@@ -1,0 +1,12 @@
+// The routes that have a file of their own.
+#pragma once
+
+#include "daemon/http/task.h"
+
+void route_completions(const struct visit *visit);
+void route_chat_completions(const struct visit *visit);
+void route_tokenize(const struct visit *visit);
+void route_detokenize(const struct visit *visit);
+
+// 200, with a body that is taken over.
+void route_reply_json(struct exchange *exchange, struct text_buffer *body);

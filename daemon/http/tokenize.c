@@ -1,0 +1,66 @@
+#include "daemon/http/routes.h"
+
+#include "daemon/http/choice.h"
+
+enum {
+    // Clients count tokens to learn how much of a text to cut, so this is past any context.
+    MAX_COUNTED_TOKENS = 16 << 20,
+    // One id can stand for hundreds of bytes.
+    MAX_DECODED_BYTES = LIMIT_MESSAGE_BYTES,
+};
+
+static void tokenize(struct task *task) {
+    struct fields *fields = &task->fields;
+    parse_refuse_unsupported(fields);
+    struct prompt prompt = parse_any_prompt(fields);
+    struct token_list tokens = {0};
+    struct chat_opening opening;
+    if (fields_ok(fields) && prompt_encode(task->tokenizer, &prompt, MAX_COUNTED_TOKENS, &tokens,
+                                           &opening, &fields->error) == STATUS_OK) {
+        text_append_string(&task->reply, "{\"tokens\":[");
+        choice_write_ids(&task->reply, tokens.ids, tokens.count);
+        text_printf(&task->reply, "],\"count\":%zu", tokens.count);
+    }
+    token_list_release(&tokens);
+}
+
+static void send_tokens(struct task *task, const struct visit *visit) {
+    text_printf(&task->reply, ",\"max_model_len\":%d}", service_info(visit->service).max_model_len);
+    route_reply_json(visit->exchange, &task->reply);
+}
+
+void route_tokenize(const struct visit *visit) {
+    static const struct task_kind KIND = {.parse = tokenize, .serve = send_tokens};
+    task_start(&KIND, visit);
+}
+
+static void detokenize(struct task *task) {
+    struct fields *fields = &task->fields;
+    json_t *tokens = fields_get(fields, "tokens");
+    size_t count = 0;
+    const int32_t *ids = fields_ids_of(fields, tokens ? tokens : json_null(), "tokens", &count);
+    size_t bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        bytes += tokenizer_piece(task->tokenizer, ids[i]).bytes;
+    }
+    if (bytes > MAX_DECODED_BYTES) {
+        fields_fail(fields, "the text would be past the limit of %d bytes", MAX_DECODED_BYTES);
+    }
+    struct text_buffer text = {0};
+    if (fields_ok(fields) &&
+        tokenizer_decode(task->tokenizer, ids, count, false, &text, &fields->error) == STATUS_OK) {
+        text_append_string(&task->reply, "{\"prompt\":");
+        json_write_text(&task->reply, text_view(&text));
+        text_append_string(&task->reply, "}");
+    }
+    text_release(&text);
+}
+
+static void send_text(struct task *task, const struct visit *visit) {
+    route_reply_json(visit->exchange, &task->reply);
+}
+
+void route_detokenize(const struct visit *visit) {
+    static const struct task_kind KIND = {.parse = detokenize, .serve = send_text};
+    task_start(&KIND, visit);
+}
