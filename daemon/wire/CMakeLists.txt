@@ -1,0 +1,1 @@
+deltad_library(daemon_wire daemon_core proto)
