@@ -7,6 +7,7 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/mailbox.h"
+#include "common/thread.h"
 #include "proto/rpc_internal.h"
 
 #define FAREWELL_NS NS_PER_S
@@ -37,11 +38,7 @@ struct rpc *rpc_create(struct event_base *base) {
     struct rpc *rpc = alloc_array(1, sizeof *rpc);
     rpc->mailbox = mailbox_create(base);
     rpc->queue = grpc_completion_queue_create_for_next(NULL);
-    if (pthread_create(&rpc->pump, NULL, pump, rpc) != 0) {
-        log_error("cannot start a thread");
-        abort();
-    }
-    pthread_setname_np(rpc->pump, "grpc-pump");
+    rpc->pump = thread_start("grpc-pump", pump, rpc);
     return rpc;
 }
 

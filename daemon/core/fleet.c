@@ -10,6 +10,11 @@ enum {
     MOST_INTRODUCTIONS = 16, // In a larger fleet, pairs connect when they first have to.
 };
 
+const char *pool_name(enum pool pool) {
+    static const char *const names[] = {"both", "prefill", "decode"};
+    return names[pool];
+}
+
 static enum status check_hello(const struct coordinator *core, const struct member_hello *hello,
                                struct error *error) {
     if (hello->vocab != core->options.vocab) {

@@ -11,6 +11,8 @@ enum pool {
     POOL_DECODE,
 };
 
+const char *pool_name(enum pool pool);
+
 enum {
     FINGERPRINT_TEXT_BYTES = 65
 };

@@ -1,0 +1,187 @@
+#include "daemon/cluster/link.h"
+
+#include <event2/event.h>
+#include <stdlib.h>
+
+#include "common/alloc.h"
+#include "common/arith.h"
+#include "common/log.h"
+#include "daemon/wire/wire.h"
+
+#define FIRST_BACKOFF_NS (20 * NS_PER_MS)
+#define LONGEST_BACKOFF_NS (500 * NS_PER_MS)
+#define REFUSED_BACKOFF_NS (2 * NS_PER_S)
+
+static void set_timer(struct link *link, int64_t delay_ns) {
+    evtimer_add(link->timer,
+                &(struct timeval){delay_ns / NS_PER_S, delay_ns % NS_PER_S / NS_PER_US});
+}
+
+static void answer(struct link *link, uint64_t id, const Deltad__Worker__ContextReply *reply) {
+    struct question *question;
+    LIST_FOREACH(question, &link->questions, link) {
+        if (question->id == id) {
+            LIST_REMOVE(question, link);
+            question->answer(question->context, reply);
+            free(question);
+            return;
+        }
+    }
+}
+
+static void hang_up(struct link *link) {
+    if (link->call != NULL) {
+        rpc_call_cancel(link->call);
+        link->call = NULL;
+    }
+    if (link->channel != NULL) {
+        rpc_channel_destroy(link->channel);
+        link->channel = NULL;
+    }
+    link->joined = false;
+    coordinator_leave(cluster_feed(link->cluster), clock_now_ns(), link->id);
+    Deltad__Worker__ContextReply reply = DELTAD__WORKER__CONTEXT_REPLY__INIT;
+    reply.status = STATUS_UNAVAILABLE;
+    reply.message = "the worker was lost";
+    while (!LIST_EMPTY(&link->questions)) {
+        answer(link, LIST_FIRST(&link->questions)->id, &reply);
+    }
+}
+
+// An address that keeps failing in one way is logged once. Local workers are dialled while they
+// still load, and whoever started them reports their end.
+static void log_trouble(const struct link *link, const struct error *cause) {
+    const struct member_view *member = coordinator_member(link->cluster->core, link->id);
+    if (member != NULL && member->load.draining) {
+        log_info("worker %s has left", link->address);
+    } else if (link->joined) {
+        log_warning("lost worker %s: %s", link->address, cause->message);
+    } else if (link->tried && strcmp(link->trouble.message, cause->message) == 0) {
+        return;
+    } else if (link->refused) {
+        log_write(cause->status == STATUS_ALREADY_EXISTS ? LOG_DEBUG : LOG_ERROR,
+                  "refused worker %s: %s", link->address, cause->message);
+    } else if (!link->cluster->options.await_all) {
+        log_warning("cannot reach worker %s: %s", link->address, cause->message);
+    }
+}
+
+void link_break(struct link *link, const struct error *cause) {
+    link->refused = !link->joined && (cause->status == STATUS_FAILED_PRECONDITION ||
+                                      cause->status == STATUS_ALREADY_EXISTS);
+    log_trouble(link, cause);
+    link->trouble = *cause;
+    link->tried = true;
+    hang_up(link);
+    set_timer(link, link->refused ? REFUSED_BACKOFF_NS : link->backoff_ns);
+    link->backoff_ns = MIN(2 * link->backoff_ns, LONGEST_BACKOFF_NS);
+}
+
+static void note_joining(struct link *link) {
+    const struct member_view *member = coordinator_member(link->cluster->core, link->id);
+    if (member == NULL) {
+        return;
+    }
+    link->joined = true;
+    link->tried = true;
+    link->refused = false;
+    link->backoff_ns = FIRST_BACKOFF_NS;
+    evtimer_del(link->timer);
+    log_info("worker %s joined: %s on %s, pid %d", link->address, pool_name(member->hello.pool),
+             member->hello.device, member->hello.pid);
+}
+
+static void on_events(void *context, const ProtobufCMessage *message) {
+    struct link *link = context;
+    struct cluster *cluster = link->cluster;
+    const Deltad__Worker__Events *events = (const Deltad__Worker__Events *)message;
+    struct error error;
+    if (wire_hear(cluster->core, clock_now_ns(), link->id, link->address, events, &error) !=
+        STATUS_OK) {
+        link_break(link, &error);
+        return;
+    }
+    if (!link->joined) {
+        note_joining(link);
+    }
+    for (size_t i = 0; i < events->n_events; i++) {
+        if (events->events[i]->kind_case == DELTAD__WORKER__EVENT__KIND_CONTEXT_REPLY) {
+            answer(link, events->events[i]->id, events->events[i]->context_reply);
+        }
+    }
+    cluster_act(cluster);
+}
+
+static void on_close(void *context, const struct error *result) {
+    struct link *link = context;
+    link->call = NULL;
+    struct error cause = *result;
+    if (result->status == STATUS_OK) {
+        error_set(&cause, STATUS_UNAVAILABLE, "it ended the call");
+    }
+    link_break(link, &cause);
+}
+
+// A new channel each time: the old one may be stuck, and certificates may have been renewed.
+static enum status dial(struct link *link, struct error *error) {
+    static const struct rpc_handlers handlers = {.on_message = on_events, .on_close = on_close};
+    const struct cluster_options *options = &link->cluster->options;
+    if (options->tls.certificate == NULL && !options->insecure &&
+        !rpc_address_is_private(link->address)) {
+        return error_set(error, STATUS_FAILED_PRECONDITION,
+                         "it is not on this host, and we have no --cluster-cert");
+    }
+    if (rpc_channel_create(link->cluster->rpc, link->address, &options->tls, &link->channel,
+                           error) != STATUS_OK) {
+        return error->status;
+    }
+    link->call = rpc_call_start(link->channel, &(struct rpc_call_options){
+                                                   .path = "/deltad.worker.Worker/Attach",
+                                                   .reply = &deltad__worker__events__descriptor,
+                                                   .handlers = &handlers,
+                                                   .context = link,
+                                               });
+    set_timer(link, options->core.silence_ns);
+    return STATUS_OK;
+}
+
+static void on_timer(evutil_socket_t unused, short what, void *context) {
+    (void)unused;
+    (void)what;
+    struct link *link = context;
+    struct error error;
+    if (link->call != NULL) {
+        error_set(&error, STATUS_UNAVAILABLE, "it does not answer");
+    } else if (dial(link, &error) == STATUS_OK) {
+        return;
+    }
+    link_break(link, &error);
+}
+
+struct link *link_create(struct cluster *cluster, const char *address) {
+    struct link *link = alloc_array(1, sizeof *link);
+    link->cluster = cluster;
+    link->id = ++cluster->last_id;
+    link->address = alloc_string(address);
+    link->backoff_ns = FIRST_BACKOFF_NS;
+    link->timer = evtimer_new(cluster->base, on_timer, link);
+    set_timer(link, 0);
+    return link;
+}
+
+void link_destroy(struct link *link) {
+    hang_up(link);
+    event_free(link->timer);
+    free(link->address);
+    free(link);
+}
+
+void link_send(void *context, Deltad__Worker__Command *command) {
+    struct link *link = context;
+    Deltad__Worker__Commands batch = DELTAD__WORKER__COMMANDS__INIT;
+    batch.n_commands = 1;
+    batch.commands = &command;
+    if (link->call != NULL) {
+        rpc_call_send(link->call, &batch.base);
+    }
+}

@@ -1,0 +1,56 @@
+// The cluster's insides, and its connection to one worker's address.
+#pragma once
+
+#include <sys/queue.h>
+
+#include "common/id_map.h"
+#include "daemon/cluster/cluster.h"
+
+struct question {
+    uint64_t id;
+    void (*answer)(void *context, const Deltad__Worker__ContextReply *reply);
+    void *context;
+    LIST_ENTRY(question) link;
+};
+
+struct link {
+    struct cluster *cluster;
+    uint64_t id;
+    char *address;
+    bool listed; // Its address was given, or is what a name last resolved to.
+    bool tried;
+    bool joined;
+    bool refused;
+    struct error trouble;
+    struct rpc_channel *channel; // Both NULL between attempts.
+    struct rpc_call *call;
+    struct event *timer; // The next attempt, or the end of patience for a greeting.
+    int64_t backoff_ns;
+    LIST_HEAD(, question) questions;
+};
+
+struct cluster {
+    struct cluster_options options;
+    struct event_base *base;
+    struct rpc *rpc;
+    struct coordinator *core;
+    struct discovery *discovery;
+    bool discovered;
+    bool started;
+    struct link **links;
+    size_t link_count;
+    struct id_map links_by_id;
+    uint64_t last_id;
+    struct event *ticker;
+    struct event *acting;
+};
+
+struct link *link_create(struct cluster *cluster, const char *address);
+void link_destroy(struct link *link);
+void link_send(void *link, Deltad__Worker__Command *command);
+
+// Ends the call, and tries again later.
+void link_break(struct link *link, const struct error *cause);
+
+// Takes the core's actions.
+void cluster_act(struct cluster *cluster);
