@@ -17,6 +17,8 @@ struct request_spec {
     struct text_span cache_salt;
     struct text_span context; // A kept context that comes before the prompt, or empty.
     struct prompt prompt;
+    struct text_span keep; // For contexts.c: the prompt becomes this context, and nothing is drawn.
+    int64_t keep_ns;
 
     int64_t choice_count;
     int64_t max_tokens; // Or REQUEST_UNTIL_FULL. 0 only reads, and perhaps scores, the prompt.

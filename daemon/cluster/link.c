@@ -13,7 +13,7 @@
 #define REFUSED_BACKOFF_NS (2 * NS_PER_S)
 
 static void set_timer(struct link *link, int64_t delay_ns) {
-    evtimer_add(link->timer,
+    event_add(link->timer,
                 &(struct timeval){delay_ns / NS_PER_S, delay_ns % NS_PER_S / NS_PER_US});
 }
 
