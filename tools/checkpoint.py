@@ -6,6 +6,7 @@ import math
 import shutil
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ SHARED_KEY_DIM = 64
 CONV_TAPS = 4
 ROUTED_SCALE = 2.446
 SHARD_BYTES = 5_000_000_000
+TYPE_BYTES = {"F32": 4, "BF16": 2, "F8_E4M3": 1}
 
 # The last 256 ids are control tokens. These are the named ones, by their place among them.
 CONTROL_COUNT = 256
@@ -88,7 +90,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return self.count * (4 if self.dtype == "F32" else 2)
+        return self.count * TYPE_BYTES[self.dtype]
 
 
 def _linear(name: str, outputs: int, inputs: int) -> Tensor:
@@ -236,7 +238,7 @@ def plan_shards(listed: Iterable[Tensor], shard_bytes: int) -> dict[str, list[Te
         shards[-1].append(tensor)
         used += tensor.nbytes
     for shard in shards:
-        shard.sort(key=lambda tensor: (tensor.dtype != "F32", tensor.name))
+        shard.sort(key=lambda tensor: (-TYPE_BYTES[tensor.dtype], tensor.name))
     if len(shards) == 1:
         return {"model.safetensors": shards[0]}
     return {
@@ -269,8 +271,9 @@ def write_index(folder: Path, shards: dict[str, list[Tensor]]) -> None:
     _write_json(folder / "model.safetensors.index.json", index)
 
 
-def encode(tensor: Tensor, values: NDArray[np.float32]) -> bytes:
-    if tensor.dtype == "F32":
+def encode(tensor: Tensor, values: NDArray[np.generic]) -> bytes:
+    """`values` are float32 for a BF16 tensor, or else already as wide as the tensor's type."""
+    if values.itemsize == TYPE_BYTES[tensor.dtype]:
         return values.tobytes()
     bits = values.view(np.uint32)
     rounded = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) >> 16
@@ -280,14 +283,18 @@ def encode(tensor: Tensor, values: NDArray[np.float32]) -> bytes:
 def write_weights(
     folder: Path,
     listed: Iterable[Tensor],
-    values: Callable[[Tensor], NDArray[np.float32]],
+    values: Callable[[Tensor], NDArray[np.generic]],
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
     shards = plan_shards(listed, shard_bytes)
-    for name, shard in shards.items():
+
+    def write_shard(name: str) -> None:
         with (folder / name).open("wb") as file:
-            file.write(shard_header(shard))
-            for tensor in shard:
+            file.write(shard_header(shards[name]))
+            for tensor in shards[name]:
                 file.write(encode(tensor, values(tensor)))
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(write_shard, shards))
     if len(shards) > 1:
         write_index(folder, shards)

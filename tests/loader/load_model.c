@@ -89,12 +89,13 @@ int main(int argc, char **argv) {
     struct device *device = NULL;
     struct error error;
     if (argc < 2 || device_open(DEVICE_CPU, 0, &device, &error) != STATUS_OK) {
-        fputs("usage: load_model MODEL [trace] [synthetic]\n", stderr);
+        fputs("usage: load_model MODEL [trace] [synthetic] [fp8]\n", stderr);
         return EXIT_FAILURE;
     }
     struct weights_options options = {0};
     for (int i = 2; i < argc; i++) {
         options.synthetic |= strcmp(argv[i], "synthetic") == 0;
+        options.fp8_experts |= strcmp(argv[i], "fp8") == 0;
         if (strcmp(argv[i], "trace") == 0) {
             start_tracing(device);
         }

@@ -197,9 +197,12 @@ def test_the_weights_must_be_those_of_the_config(loader, tmp_path):
 
 def test_a_model_too_large_is_refused_before_any_is_made(loader, tmp_path):
     checkpoint.write_config(tmp_path, dataclasses.replace(checkpoint.PUBLISHED, hidden=1 << 20))
-    assert "the weights take 44" in loader.refusal(tmp_path, "synthetic")
+    message = loader.refusal(tmp_path, "synthetic")
+    assert "the weights take 44" in message and "--quantization fp8, which takes 23" in message
+    assert "--quantization" not in loader.refusal(tmp_path, "synthetic", "fp8")
 
 
+COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
 LINEAR = {"kda_layers": [1], "full_attn_layers": [2], "num_heads": 2}
 
 
@@ -221,6 +224,8 @@ LINEAR = {"kda_layers": [1], "full_attn_layers": [2], "num_heads": 2}
         ("routed_expert_hidden_size", 3584, "routed_expert_hidden_size is set"),
         ("tie_word_embeddings", True, "tie_word_embeddings is set"),
         ("quantization_config", {"quant_method": "awq"}, "quantization_config"),
+        ("quantization_config", COMPRESSED | {"format": "pack-quantized"}, "not plain FP8"),
+        ("quantization_config", COMPRESSED | {"transform_config": {"u": {}}}, "not plain FP8"),
         ("hidden_act", "situ", 'hidden_act must be "silu"'),
         ("moe_router_activation_func", "softmax", 'must be "sigmoid"'),
         ("mla_use_nope", False, "mla_use_nope must be true"),

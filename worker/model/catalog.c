@@ -16,7 +16,9 @@ static const float LATENT_NORM_EPSILON = 1e-6F;
 struct builder {
     struct catalog *catalog;
     const struct model_config *config;
+    bool fp8_experts;
     char prefix[PREFIX_BYTES]; // Of the names being added.
+    uint64_t next_scale;       // The offset for the next FP8 piece's scales.
 };
 
 static void add_gap(struct catalog *catalog, uint64_t bytes) {
@@ -57,6 +59,10 @@ static void add(struct builder *builder, const char *name, struct piece piece) {
     struct catalog *catalog = builder->catalog;
     snprintf(piece.name, sizeof piece.name, "%s%s", builder->prefix, name);
     piece.offset = catalog->bytes;
+    if (piece.type == TENSOR_FP8) {
+        piece.scales_offset = builder->next_scale;
+        builder->next_scale += piece.rows * sizeof(float);
+    }
     catalog->bytes += piece.rows * piece.columns * tensor_type_bytes(piece.type);
     catalog->pieces = alloc_reserve(catalog->pieces, &catalog->piece_capacity,
                                     catalog->piece_count + 1, sizeof *catalog->pieces);
@@ -132,6 +138,26 @@ static void add_expert(struct builder *builder, int32_t expert, int matrix, stru
     add(builder, name, piece);
 }
 
+// Begins the stack of one matrix of every expert, and returns a routed expert's piece of it.
+static struct piece begin_experts(struct builder *builder, const bf16 **plain,
+                                  struct fp8_matrix *fp8, struct piece piece,
+                                  uint64_t pieces_each) {
+    struct catalog *catalog = builder->catalog;
+    struct moe_shape shape = builder->config->moe;
+    uint64_t rows = piece.rows * pieces_each * (shape.experts + shape.shared_experts);
+    catalog->expert_parameters += rows * piece.columns;
+    if (!builder->fp8_experts) {
+        begin(builder, plain);
+        return piece;
+    }
+    begin(builder, &fp8->scales);
+    builder->next_scale = catalog->bytes;
+    catalog->bytes += rows * sizeof(float);
+    begin(builder, &fp8->values);
+    piece.type = TENSOR_FP8;
+    return piece;
+}
+
 // The shared experts are stored as one wide FFN, which is the sum of its expert-sized slices.
 static void add_moe(struct builder *builder, struct moe_weights *moe) {
     struct moe_shape shape = builder->config->moe;
@@ -141,8 +167,8 @@ static void add_moe(struct builder *builder, struct moe_weights *moe) {
     add_alone(builder, &moe->router_bias, "gate.e_score_correction_bias",
               whole(ROLE_ROUTER_BIAS, 1, shape.experts));
 
-    begin(builder, &moe->gate_up);
-    struct piece in = whole(ROLE_INPUT, width, hidden);
+    struct piece in = begin_experts(builder, &moe->gate_up, &moe->gate_up_fp8,
+                                    whole(ROLE_INPUT, width, hidden), 2);
     for (int32_t expert = 0; expert < shape.experts; expert++) {
         add_expert(builder, expert, 1, in);
         add_expert(builder, expert, 3, in);
@@ -153,8 +179,8 @@ static void add_moe(struct builder *builder, struct moe_weights *moe) {
         add(builder, "shared_experts.up_proj.weight", in);
     }
 
-    begin(builder, &moe->down);
-    struct piece out = whole(ROLE_OUTPUT, hidden, width);
+    struct piece out =
+        begin_experts(builder, &moe->down, &moe->down_fp8, whole(ROLE_OUTPUT, hidden, width), 1);
     for (int32_t expert = 0; expert < shape.experts; expert++) {
         add_expert(builder, expert, 2, out);
     }
@@ -193,7 +219,8 @@ static void add_layer(struct builder *builder, int32_t index, struct layer_weigh
 void catalog_build(struct catalog *catalog, const struct model_config *config,
                    struct weights *weights) {
     *catalog = (struct catalog){0};
-    struct builder builder = {.catalog = catalog, .config = config};
+    struct builder builder = {
+        .catalog = catalog, .config = config, .fp8_experts = weights->fp8_experts};
     add_alone(&builder, &weights->embedding, "model.embed_tokens.weight",
               whole(ROLE_EMBEDDING, config->vocab, config->hidden));
     add_alone(&builder, &weights->head, "lm_head.weight",
@@ -216,4 +243,15 @@ void catalog_free(struct catalog *catalog) {
     free(catalog->pieces);
     free(catalog->gaps);
     free(catalog->bindings);
+}
+
+struct quantize_args piece_quantization(const struct piece *piece, uint64_t first_row,
+                                        uint64_t rows, const bf16 *in, char *memory) {
+    return (struct quantize_args){
+        .rows = rows,
+        .columns = (int32_t)piece->columns,
+        .in = in,
+        .values = (uint8_t *)memory + piece->offset + first_row * piece->columns,
+        .scales = (float *)(memory + piece->scales_offset) + first_row,
+    };
 }

@@ -33,6 +33,7 @@ struct piece {
     uint64_t rows;
     uint64_t columns;
     uint64_t offset;
+    uint64_t scales_offset; // Of an FP8 piece: a float for each row.
 };
 
 // A pointer in `struct weights`, and the offset that it is to hold.
@@ -41,7 +42,7 @@ struct binding {
     uint64_t offset;
 };
 
-// The pieces and the gaps, which hold zeros, tile the allocation.
+// The pieces, their scales and the gaps, which hold zeros, tile the allocation.
 struct catalog {
     struct piece *pieces;
     size_t piece_count;
@@ -53,9 +54,10 @@ struct catalog {
     size_t binding_count;
     size_t binding_capacity;
     uint64_t bytes;
+    uint64_t expert_parameters;
 };
 
-// Sets the constants in `weights`, and notes where its pointers are.
+// Follows weights->fp8_experts, sets the constants in `weights`, and notes where its pointers are.
 void catalog_build(struct catalog *catalog, const struct model_config *config,
                    struct weights *weights);
 
@@ -63,3 +65,7 @@ void catalog_build(struct catalog *catalog, const struct model_config *config,
 void catalog_bind(const struct catalog *catalog, char *memory);
 
 void catalog_free(struct catalog *catalog);
+
+// What fills some rows of an FP8 piece from `in`.
+struct quantize_args piece_quantization(const struct piece *piece, uint64_t first_row,
+                                        uint64_t rows, const bf16 *in, char *memory);

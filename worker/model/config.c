@@ -49,7 +49,6 @@ static const char *const FOREIGN_SETTINGS[] = {
     "q_lora_rank",         "mla_use_output_gate",
     "attn_res_block_size", "routed_expert_hidden_size",
     "attention_bias",      "tie_word_embeddings",
-    "quantization_config",
 };
 
 // Settings that may be left out, and have one supported value.
@@ -144,6 +143,18 @@ static void check_architecture(struct reader *reader) {
                    FIXED_SETTINGS[i].key, FIXED_SETTINGS[i].json);
         }
         json_decref(fixed);
+    }
+}
+
+// The tensors show how they are quantized, but not a rotation that the activations would need.
+static void check_quantization(struct reader *reader) {
+    const json_t *format = find(reader, "quantization_config.format");
+    if (find(reader, "quantization_config") != NULL &&
+        (!is_text(find(reader, "quantization_config.quant_method"), "compressed-tensors") ||
+         !(is_text(format, "float-quantized") || is_text(format, "naive-quantized")) ||
+         json_object_size(find(reader, "quantization_config.transform_config")) > 0)) {
+        refuse(reader, "its quantization_config is not plain FP8 from compressed-tensors, the only "
+                       "kind that is read; use the bf16 checkpoint with --quantization fp8");
     }
 }
 
@@ -263,6 +274,7 @@ enum status model_config_load(const char *folder, struct model_config *config,
     *config = (struct model_config){0};
     struct reader reader = {.root = root, .error = error};
     check_architecture(&reader);
+    check_quantization(&reader);
     read_layers(&reader, config);
     read_sizes(&reader, config);
     json_decref(root);

@@ -8,6 +8,7 @@
 struct read {
     const struct piece *piece;
     const struct stored_tensor *source;
+    const struct stored_tensor *scales; // Of an FP8 source: one for each row, or one for all.
     uint64_t first_row;
     uint64_t rows;
 };
@@ -17,8 +18,13 @@ struct reads {
     size_t count;
     size_t capacity;
     size_t largest_bytes; // Of one read, in the file or in memory.
+    size_t most_rows;
     uint64_t file_bytes;
 };
+
+// Whether the checkpoint has FP8 for all the pieces that an FP8 catalog keeps so, and there are
+// any.
+bool reads_find_fp8_experts(const struct catalog *catalog, const struct checkpoint *checkpoint);
 
 // Fails unless the checkpoint holds exactly the catalog's tensors, in their shapes. Free `items`
 // whatever this returns.

@@ -8,6 +8,7 @@
 
 enum {
     READ_BYTES = 8 << 20,
+    ROW_MULTIPLE = 4, // Keeps each read's scales aligned.
     SHAPE_TEXT_BYTES = 24 * TENSOR_MAX_RANK,
 };
 
@@ -56,17 +57,45 @@ size_t read_file_bytes(const struct read *read) {
     return read->rows * read->piece->tensor_columns * tensor_type_bytes(read->source->tensor->type);
 }
 
-static void add_reads(struct reads *reads, const struct piece *piece,
-                      const struct stored_tensor *source) {
-    size_t row_bytes = piece->tensor_columns *
-                       MAX(tensor_type_bytes(piece->type), tensor_type_bytes(source->tensor->type));
-    uint64_t step = CEIL_DIV(READ_BYTES, row_bytes);
-    for (uint64_t row = 0; row < piece->rows; row += step) {
-        struct read read = {piece, source, row, MIN(step, piece->rows - row)};
+static const struct stored_tensor *find_beside(const struct checkpoint *checkpoint,
+                                               const struct stored_tensor *weight,
+                                               const char *sibling) {
+    const char *name = weight->tensor->name;
+    char *full = alloc_printf("%.*s.%s", (int)(strrchr(name, '.') - name), name, sibling);
+    const struct stored_tensor *found = checkpoint_find(checkpoint, full);
+    free(full);
+    return found;
+}
+
+static enum status find_scales(const struct checkpoint *checkpoint, struct read *read,
+                               struct error *error) {
+    read->scales = find_beside(checkpoint, read->source, "weight_scale");
+    if (read->scales != NULL && read->scales->tensor->type != TENSOR_FP8) {
+        const struct tensor *scales = read->scales->tensor;
+        uint64_t count = scales->bytes / tensor_type_bytes(scales->type);
+        if (count == 1 || (count == read->piece->tensor_rows && scales->shape[0] == count)) {
+            return STATUS_OK;
+        }
+    }
+    return error_set(error, STATUS_INVALID_ARGUMENT,
+                     "%s: FP8 tensor %s needs a weight_scale for each row or one for all; "
+                     "scales by block or group are not read",
+                     read->source->shard->path, read->source->tensor->name);
+}
+
+// Adds `read`'s whole piece, a few megabytes at a time.
+static void add_reads(struct reads *reads, struct read read) {
+    const struct piece *piece = read.piece;
+    bool has_floats = piece->type == TENSOR_F32 || read.source->tensor->type == TENSOR_F32;
+    size_t row_bytes = piece->tensor_columns * (has_floats ? sizeof(float) : sizeof(bf16));
+    uint64_t step = ROUND_UP(CEIL_DIV(READ_BYTES, row_bytes), ROW_MULTIPLE);
+    for (; read.first_row < piece->rows; read.first_row += step) {
+        read.rows = MIN(step, piece->rows - read.first_row);
         reads->items =
             alloc_reserve(reads->items, &reads->capacity, reads->count + 1, sizeof *reads->items);
         reads->items[reads->count++] = read;
         reads->largest_bytes = MAX(reads->largest_bytes, read.rows * row_bytes);
+        reads->most_rows = MAX(reads->most_rows, read.rows);
         reads->file_bytes += read_file_bytes(&read);
     }
 }
@@ -88,7 +117,17 @@ static enum status check_all_read(const struct checkpoint *checkpoint, const str
                                   struct error *error) {
     bool *read = alloc_array(checkpoint->tensor_count, sizeof *read);
     for (size_t i = 0; i < reads->count; i++) {
-        read[reads->items[i].source - checkpoint->tensors] = true;
+        const struct read *item = &reads->items[i];
+        read[item->source - checkpoint->tensors] = true;
+        if (item->scales != NULL) {
+            read[item->scales - checkpoint->tensors] = true;
+            // Activations are never quantized, so their scale is of no use.
+            const struct stored_tensor *unused =
+                find_beside(checkpoint, item->source, "input_scale");
+            if (unused != NULL) {
+                read[unused - checkpoint->tensors] = true;
+            }
+        }
     }
     enum status status = STATUS_OK;
     for (size_t i = 0; i < checkpoint->tensor_count && status == STATUS_OK; i++) {
@@ -103,6 +142,18 @@ static enum status check_all_read(const struct checkpoint *checkpoint, const str
     return status;
 }
 
+bool reads_find_fp8_experts(const struct catalog *catalog, const struct checkpoint *checkpoint) {
+    for (size_t i = 0; i < catalog->piece_count; i++) {
+        if (catalog->pieces[i].type == TENSOR_FP8) {
+            const struct stored_tensor *source = find_source(checkpoint, catalog->pieces[i].name);
+            if (source == NULL || source->tensor->type != TENSOR_FP8) {
+                return false;
+            }
+        }
+    }
+    return catalog->expert_parameters > 0;
+}
+
 enum status reads_plan(const struct catalog *catalog, const struct checkpoint *checkpoint,
                        struct reads *reads, struct error *error) {
     *reads = (struct reads){0};
@@ -115,12 +166,16 @@ enum status reads_plan(const struct catalog *catalog, const struct checkpoint *c
                              "the weights lack tensor %s, which config.json calls for",
                              piece->name);
         }
+        struct read read = {.piece = piece, .source = source};
         enum status status = check_shape(piece, source, error);
+        if (status == STATUS_OK && source->tensor->type == TENSOR_FP8) {
+            status = find_scales(checkpoint, &read, error);
+        }
         if (status != STATUS_OK) {
             return status;
         }
         rounds |= source->tensor->type == TENSOR_F32 && piece->type == TENSOR_BF16;
-        add_reads(reads, piece, source);
+        add_reads(reads, read);
     }
     if (rounds) {
         log_warning("the checkpoint has float32 weights, which are rounded to bfloat16");

@@ -1,10 +1,8 @@
 #include <pthread.h>
-#include <stdlib.h>
 
-#include "common/alloc.h"
 #include "common/clock.h"
 #include "common/log.h"
-#include "worker/model/reads.h"
+#include "worker/model/reader.h"
 
 enum {
     MAX_READERS = 16, // Disks and network file systems need many requests in flight.
@@ -26,13 +24,6 @@ struct load {
     struct error error; // The first one.
 };
 
-struct reader {
-    struct load *load;
-    struct queue *queue;
-    char *staging; // Pinned.
-    char *raw;     // For a read that must be cut or converted on its way there.
-};
-
 // NULL when there are no more, or a reader has failed.
 static const struct read *take(struct load *load) {
     const struct read *read = NULL;
@@ -52,72 +43,16 @@ static const struct read *take(struct load *load) {
     return read;
 }
 
-static void convert(const struct read *read, const void *raw, void *out) {
-    const struct piece *piece = read->piece;
-    bool from_float = read->source->tensor->type == TENSOR_F32;
-    for (uint64_t row = 0; row < read->rows; row++) {
-        for (uint64_t column = 0; column < piece->columns; column++) {
-            uint64_t from = row * piece->tensor_columns + piece->first_column + column;
-            uint64_t to = row * piece->columns + column;
-            float value =
-                from_float ? ((const float *)raw)[from] : bf16_to_float(((const bf16 *)raw)[from]);
-            if (piece->type == TENSOR_F32) {
-                ((float *)out)[to] = value;
-            } else {
-                ((bf16 *)out)[to] = bf16_from_float(value);
-            }
-        }
-    }
-}
-
-static enum status transfer(struct reader *reader, const struct read *read, struct error *error) {
-    const struct piece *piece = read->piece;
-    enum tensor_type stored = read->source->tensor->type;
-    bool direct = stored == piece->type && piece->columns == piece->tensor_columns;
-    uint64_t offset =
-        (piece->first_row + read->first_row) * piece->tensor_columns * tensor_type_bytes(stored);
-    enum status status = checkpoint_read(read->source, offset, read_file_bytes(read),
-                                         direct ? reader->staging : reader->raw, error);
-    if (status != STATUS_OK) {
-        return status;
-    }
-    if (!direct) {
-        convert(read, reader->raw, reader->staging);
-    }
-    struct device *device = reader->load->device;
-    size_t row_bytes = piece->columns * tensor_type_bytes(piece->type);
-    device->copy(reader->queue, reader->load->memory + piece->offset + read->first_row * row_bytes,
-                 reader->staging, read->rows * row_bytes);
-    return device->wait(reader->queue, error);
-}
-
-static enum status transfer_all(struct reader *reader, struct error *error) {
-    struct device *device = reader->load->device;
-    size_t bytes = reader->load->reads->largest_bytes;
-    reader->staging = device->alloc_pinned(device, bytes);
-    if (reader->staging == NULL) {
-        return error_set(error, STATUS_RESOURCE_EXHAUSTED, "no pinned memory to load weights with");
-    }
-    reader->raw = alloc_array(bytes, 1);
-    enum status status = STATUS_OK;
-    const struct read *read = NULL;
-    while (status == STATUS_OK && (read = take(reader->load)) != NULL) {
-        status = transfer(reader, read, error);
-    }
-    free(reader->raw);
-    device->free_pinned(device, reader->staging);
-    return status;
-}
-
 static void *run_reader(void *argument) {
     struct load *load = argument;
-    struct reader reader = {.load = load};
+    struct reader reader;
     struct error error;
-    enum status status = load->device->queue_open(load->device, NULL, &reader.queue, &error);
-    if (status == STATUS_OK) {
-        status = transfer_all(&reader, &error);
-        load->device->queue_close(reader.queue);
+    enum status status = reader_open(&reader, load->device, load->reads, &error);
+    const struct read *read = NULL;
+    while (status == STATUS_OK && (read = take(load)) != NULL) {
+        status = reader_transfer(&reader, read, load->memory, &error);
     }
+    reader_close(&reader);
     pthread_mutex_lock(&load->lock);
     if (status != STATUS_OK && load->error.status == STATUS_OK) {
         load->error = error;

@@ -15,6 +15,7 @@ static const struct {
 } TYPES[] = {
     [TENSOR_BF16] = {"BF16", 2},
     [TENSOR_F32] = {"F32", 4},
+    [TENSOR_FP8] = {"F8_E4M3", 1},
 };
 
 size_t tensor_type_bytes(enum tensor_type type) {
@@ -29,7 +30,7 @@ static enum status parse_type(const char *name, enum tensor_type *type, struct e
         }
     }
     return error_set(error, STATUS_INVALID_ARGUMENT,
-                     "its type is %s, and only BF16 and F32 are read", name);
+                     "its type is %s, and only BF16, F32 and F8_E4M3 are read", name);
 }
 
 static enum status parse_tensor(json_t *entry, struct tensor *tensor, struct error *error) {

@@ -13,6 +13,7 @@ enum {
 enum tensor_type {
     TENSOR_BF16,
     TENSOR_F32,
+    TENSOR_FP8, // E4M3
 };
 
 struct tensor {

@@ -59,24 +59,50 @@ static enum status fill_floats(struct device *device, struct queue *queue,
     return status;
 }
 
+// An FP8 piece is the bf16 one, made in `scratch` and quantized.
+static void fill_matrix(struct device *device, struct queue *queue, const struct piece *piece,
+                        uint64_t seed, char *memory, bf16 *scratch) {
+    struct range range = value_range(piece);
+    struct randomize_args args = {
+        .seed = seed,
+        .mean = range.mean,
+        .spread = range.spread,
+        .count = piece->rows * piece->columns,
+        .out = piece->type == TENSOR_FP8 ? scratch : (bf16 *)(memory + piece->offset),
+    };
+    device->ops->randomize(queue, &args);
+    if (piece->type == TENSOR_FP8) {
+        struct quantize_args quantize = piece_quantization(piece, 0, piece->rows, scratch, memory);
+        device->ops->quantize(queue, &quantize);
+    }
+}
+
 enum status synthetic_fill(struct device *device, struct queue *queue,
                            const struct catalog *catalog, char *memory, struct error *error) {
+    size_t scratch_count = 1;
+    for (size_t i = 0; i < catalog->piece_count; i++) {
+        const struct piece *piece = &catalog->pieces[i];
+        if (piece->type == TENSOR_FP8) {
+            scratch_count = MAX(scratch_count, piece->rows * piece->columns);
+        }
+    }
+    bf16 *scratch = device->alloc(device, scratch_count * sizeof *scratch);
+    if (scratch == NULL) {
+        return error_set(error, STATUS_RESOURCE_EXHAUSTED, "the weights leave no memory on %s",
+                         device->name);
+    }
     enum status status = STATUS_OK;
     for (size_t i = 0; i < catalog->piece_count && status == STATUS_OK; i++) {
         const struct piece *piece = &catalog->pieces[i];
         if (piece->type == TENSOR_F32) {
             status = fill_floats(device, queue, piece, memory, error);
-            continue;
+        } else {
+            fill_matrix(device, queue, piece, i, memory, scratch);
         }
-        struct range range = value_range(piece);
-        struct randomize_args args = {
-            .seed = i,
-            .mean = range.mean,
-            .spread = range.spread,
-            .count = piece->rows * piece->columns,
-            .out = (bf16 *)(memory + piece->offset),
-        };
-        device->ops->randomize(queue, &args);
     }
+    if (status == STATUS_OK) {
+        status = device->wait(queue, error);
+    }
+    device->free(device, scratch);
     return status;
 }

@@ -1,6 +1,7 @@
 #include "worker/model/weights.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "common/alloc.h"
@@ -10,7 +11,8 @@
 #include "worker/model/synthetic.h"
 
 enum {
-    DIGEST_PIECE_BYTES = 16 << 20
+    DIGEST_PIECE_BYTES = 16 << 20,
+    REMEDY_BYTES = 96,
 };
 
 struct digest_job {
@@ -18,23 +20,30 @@ struct digest_job {
     _Alignas(16) struct digest_piece pieces[];
 };
 
-static enum status allocate(struct device *device, struct weights *weights, struct error *error) {
+static enum status allocate(struct device *device, const struct catalog *catalog,
+                            struct weights *weights, struct error *error) {
     size_t free_bytes = 0;
     size_t total_bytes = 0;
     device->memory(device, &free_bytes, &total_bytes);
+    weights->bytes = catalog->bytes;
     if (weights->bytes <= free_bytes) {
         weights->memory = device->alloc(device, weights->bytes);
     }
-    if (weights->memory == NULL) {
-        return error_set(error, STATUS_RESOURCE_EXHAUSTED,
-                         "the weights take %.1f GB, and %s has %.1f of its %.1f GB free; %s",
-                         (double)weights->bytes / 1e9, device->name, (double)free_bytes / 1e9,
-                         (double)total_bytes / 1e9,
-                         weights->bytes < total_bytes
-                             ? "stop what else is using it, or run fewer workers on it"
-                             : "use a device with more memory");
+    if (weights->memory != NULL) {
+        return STATUS_OK;
     }
-    return STATUS_OK;
+    char fp8_remedy[REMEDY_BYTES] = "";
+    if (!weights->fp8_experts && catalog->expert_parameters > 0) {
+        snprintf(fp8_remedy, sizeof fp8_remedy, "pass --quantization fp8, which takes %.1f GB, or ",
+                 (double)(weights->bytes - catalog->expert_parameters) / 1e9);
+    }
+    return error_set(error, STATUS_RESOURCE_EXHAUSTED,
+                     "the weights take %.1f GB, and %s has %.1f of its %.1f GB free; %s%s",
+                     (double)weights->bytes / 1e9, device->name, (double)free_bytes / 1e9,
+                     (double)total_bytes / 1e9, fp8_remedy,
+                     weights->bytes < total_bytes
+                         ? "free the memory that other workers or programs hold"
+                         : "use a device with more memory");
 }
 
 static enum status take_fingerprint(struct device *device, struct queue *queue,
@@ -74,7 +83,7 @@ static enum status materialize(struct device *device, const struct catalog *cata
                                const struct reads *reads, struct weights *weights,
                                struct error *error) {
     struct queue *queue = NULL;
-    enum status status = allocate(device, weights, error);
+    enum status status = allocate(device, catalog, weights, error);
     if (status == STATUS_OK) {
         status = device->queue_open(device, NULL, &queue, error);
     }
@@ -95,21 +104,45 @@ static enum status materialize(struct device *device, const struct catalog *cata
     return status;
 }
 
-static enum status load_checkpoint(struct device *device, const struct catalog *catalog,
+static bool has_fp8_experts(const struct model_config *config,
+                            const struct checkpoint *checkpoint) {
+    struct weights *probe = alloc_array(1, sizeof *probe);
+    probe->fp8_experts = true;
+    struct catalog catalog;
+    catalog_build(&catalog, config, probe);
+    bool found = reads_find_fp8_experts(&catalog, checkpoint);
+    catalog_free(&catalog);
+    free(probe);
+    return found;
+}
+
+static enum status load_checkpoint(struct device *device, const struct model_config *config,
                                    const char *folder, struct weights *weights,
                                    struct error *error) {
     struct checkpoint checkpoint;
+    struct catalog catalog = {0};
     struct reads reads = {0};
     enum status status = checkpoint_open(folder, &checkpoint, error);
     if (status == STATUS_OK) {
-        status = reads_plan(catalog, &checkpoint, &reads, error);
+        weights->fp8_experts = weights->fp8_experts || has_fp8_experts(config, &checkpoint);
+        catalog_build(&catalog, config, weights);
+        status = reads_plan(&catalog, &checkpoint, &reads, error);
     }
     if (status == STATUS_OK) {
-        log_info("loading %zu tensors from %s", checkpoint.tensor_count, folder);
-        status = materialize(device, catalog, &reads, weights, error);
+        status = materialize(device, &catalog, &reads, weights, error);
     }
     free(reads.items);
+    catalog_free(&catalog);
     checkpoint_close(&checkpoint);
+    return status;
+}
+
+static enum status synthesize(struct device *device, const struct model_config *config,
+                              struct weights *weights, struct error *error) {
+    struct catalog catalog;
+    catalog_build(&catalog, config, weights);
+    enum status status = materialize(device, &catalog, NULL, weights, error);
+    catalog_free(&catalog);
     return status;
 }
 
@@ -118,19 +151,16 @@ enum status weights_load(struct device *device, const struct model_config *confi
                          struct error *error) {
     int64_t start_ns = clock_now_ns();
     struct weights *loaded = alloc_array(1, sizeof *loaded);
-    struct catalog catalog;
-    catalog_build(&catalog, config, loaded);
-    loaded->bytes = catalog.bytes;
+    loaded->fp8_experts = options.fp8_experts;
     enum status status = options.synthetic
-                             ? materialize(device, &catalog, NULL, loaded, error)
-                             : load_checkpoint(device, &catalog, options.folder, loaded, error);
-    catalog_free(&catalog);
+                             ? synthesize(device, config, loaded, error)
+                             : load_checkpoint(device, config, options.folder, loaded, error);
     if (status != STATUS_OK) {
         weights_free(device, loaded);
         return status;
     }
-    log_info("%.3f GB of weights are on %s after %.1f s, with fingerprint %016" PRIx64,
-             (double)loaded->bytes / 1e9, device->name,
+    log_info("%.3f GB of weights, with %s experts, are on %s after %.1f s; fingerprint %016" PRIx64,
+             (double)loaded->bytes / 1e9, loaded->fp8_experts ? "FP8" : "bf16", device->name,
              (double)(clock_now_ns() - start_ns) / NS_PER_S, loaded->fingerprint);
     if (options.synthetic) {
         log_warning("the weights are synthetic: the model's text means nothing");

@@ -27,6 +27,7 @@ struct weights {
     struct rms_norm final_norm;
     const bf16 *head; // [vocab][hidden]
 
+    bool fp8_experts;
     uint64_t fingerprint; // Of every byte, and the same on both back ends.
     void *memory;         // The one allocation that holds them all.
     size_t bytes;
@@ -35,6 +36,9 @@ struct weights {
 struct weights_options {
     const char *folder; // The checkpoint.
     bool synthetic;     // Seeded weights, made on the device; no file is read.
+    // Quantize the experts. Those of an FP8 checkpoint stay as they are, with or without this, and
+    // its other matrices are widened to bf16.
+    bool fp8_experts;
 };
 
 // Checks every file and the device's free memory before it allocates, and logs its progress.
