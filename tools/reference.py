@@ -15,10 +15,11 @@ ALTERNATIVES = 3
 
 
 def load(folder: Path, dtype: torch.dtype) -> torch.nn.Module:
-    model: torch.nn.Module
-    model, report = KimiLinearForCausalLM.from_pretrained(
+    loaded: Any = KimiLinearForCausalLM.from_pretrained(
         folder, dtype=dtype, experts_implementation="eager", output_loading_info=True
     )
+    model: torch.nn.Module = loaded[0]
+    report = loaded[1]
     if any(report.values()):
         raise ValueError(f"transformers does not take {folder} as it is: {report}")
     return model.requires_grad_(False)

@@ -9,7 +9,7 @@
 enum {
     MAX_WIDTH = 1 << 20,
     MAX_HEADS = 256,
-    MAX_EXPERTS = 4096,
+    MAX_EXPERTS = 1024,
     MAX_CONTEXT_TOKENS = 1 << 30,
 };
 
