@@ -87,7 +87,8 @@ static double parse_number(const char *text, bool with_units) {
     static const struct {
         const char *suffix;
         double scale;
-    } units[] = {{"", 1}, {"k", 1e3}, {"K", 1 << 10}, {"m", 1e6}, {"M", 1 << 20}};
+    } units[] = {{"", 1},        {"k", 1e3}, {"K", 1 << 10}, {"m", 1e6},
+                 {"M", 1 << 20}, {"g", 1e9}, {"G", 1 << 30}};
     char *end;
     double value = strtod(text, &end);
     for (size_t i = 0; end != text && i < (with_units ? COUNT_OF(units) : 1); i++) {

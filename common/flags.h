@@ -24,7 +24,7 @@ struct flag {
     bool *toggle;
     const char **string;
     struct flag_list *list;
-    int64_t *integer; // Within [least, most]. Takes 1.0 for 1, and 8k (8,000), 8K (8,192), m, M.
+    int64_t *integer; // Within [least, most]. Takes 1.0 for 1, and 8k (8,000), 8K (8,192), M, G.
     double *real;     // Within [least, most].
     int *choice;      // An index into `choices`.
 

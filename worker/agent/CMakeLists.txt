@@ -1,0 +1,1 @@
+deltad_library(worker_agent worker_core proto)

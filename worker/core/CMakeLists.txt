@@ -1,0 +1,1 @@
+deltad_library(worker_core common)

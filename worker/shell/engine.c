@@ -1,0 +1,248 @@
+#include "worker/shell/engine.h"
+
+#include <stdlib.h>
+
+#include "common/alloc.h"
+#include "common/clock.h"
+#include "common/log.h"
+#include "common/model_folder.h"
+#include "worker/shell/sizing.h"
+
+enum {
+    RESERVE_TOKENS = 2048,
+    CHECKPOINT_TOKENS = 65536,
+    CPU_MEMORY_SHARE = 4, // A cache on the CPU takes at most a quarter of what is free.
+};
+
+static const int64_t GIB = INT64_C(1) << 30;
+// The CUDA context, recorded steps and UCX's buffers, which nothing else counts.
+static const int64_t UNCOUNTED_BYTES = INT64_C(3) << 29;
+// Soft-RoCE reaches twice this; a transfer that is slower has failed.
+static const double SLOWEST_BYTES_PER_NS = 0.01;
+
+struct defaults {
+    int64_t sequences;
+    int64_t chunk_tokens;
+    int64_t host_cache_bytes;
+    double operations_per_ns; // A first guess. The scheduler learns the truth from its steps.
+};
+
+static struct defaults defaults_for(const struct device *device) {
+    return device->kind == DEVICE_CPU ? (struct defaults){64, 1024, 0, 50}
+                                      : (struct defaults){256, 8192, 4 * GIB, 600e3};
+}
+
+static int64_t given_or(int64_t given, int64_t otherwise) {
+    return given >= 0 ? given : otherwise;
+}
+
+static enum status load_model(struct engine *engine, const struct worker_options *options,
+                              struct error *error) {
+    char *folder = NULL;
+    if (model_folder_resolve(options->model, &folder, error) != STATUS_OK) {
+        return error->status;
+    }
+    enum status status = model_config_load(folder, &engine->config, error);
+    if (status == STATUS_OK && options->context_tokens > engine->config.context_tokens) {
+        status = error_set(error, STATUS_INVALID_ARGUMENT,
+                           "--max-model-len %lld is more than the model's limit of %d",
+                           (long long)options->context_tokens, engine->config.context_tokens);
+    }
+    if (status == STATUS_OK) {
+        status = device_open(options->device, (int32_t)options->gpu, &engine->device, error);
+    }
+    if (status == STATUS_OK) {
+        log_info("running on %s", engine->device->name);
+        struct weights_options source = {.folder = folder, .synthetic = options->synthetic_weights};
+        status = weights_load(engine->device, &engine->config, source, &engine->weights, error);
+    }
+    free(folder);
+    return status;
+}
+
+static int64_t free_bytes(struct device *device) {
+    size_t free = 0;
+    size_t total = 0;
+    device->memory(device, &free, &total);
+    return (int64_t)free;
+}
+
+static uint64_t cache_bytes(const struct engine *engine, const struct worker_options *options,
+                            struct capacity wanted, int64_t working_bytes) {
+    if (options->cache_bytes >= 0) {
+        return options->cache_bytes;
+    }
+    size_t free = 0;
+    size_t total = 0;
+    engine->device->memory(engine->device, &free, &total);
+    if (engine->device->kind == DEVICE_CPU) {
+        return MIN(free / CPU_MEMORY_SHARE, sizing_ample_bytes(&engine->layout, wanted));
+    }
+    int64_t allowed = (int64_t)((double)total * options->memory_share) -
+                      (int64_t)engine->weights->bytes - working_bytes;
+    return MAX(MIN(allowed, (int64_t)free) - UNCOUNTED_BYTES, 0);
+}
+
+static enum status open_arena(struct engine *engine, enum tier tier, struct tier_size size,
+                              struct error *error) {
+    struct device *device = engine->device;
+    struct arena *arena = &engine->arenas[tier];
+    engine->plan.sizes[tier] = size;
+    arena->bytes = sizing_bytes(&engine->layout, size);
+    arena->pages_offset = state_layout_slot_offset(&engine->layout, size.slots);
+    arena->memory =
+        (tier == TIER_HOST ? device->alloc_pinned : device->alloc)(device, arena->bytes);
+    if (arena->memory == NULL) {
+        return error_set(
+            error, STATUS_RESOURCE_EXHAUSTED, "cannot allocate %.1f GB for the cache; lower %s",
+            (double)arena->bytes / 1e9,
+            tier == TIER_HOST ? "--host-cache-bytes" : "--gpu-memory-utilization or --cache-bytes");
+    }
+    return STATUS_OK;
+}
+
+// Multiply-adds for one token, with no attention over earlier ones.
+static double token_products(const struct model_config *config) {
+    double rows = 0;
+    for (int32_t i = 0; i < config->layer_count; i++) {
+        const struct moe_shape *moe = &config->moe;
+        rows += config->layers[i].mixer == MIXER_KDA
+                    ? KDA_PROJECTED_WIDTH(config->kda_heads) + config->kda_heads * KDA_HEAD_DIM
+                    : MLA_PROJECTED_WIDTH(config->mla_heads) + config->mla_heads * MLA_VALUE_DIM;
+        rows += config->layers[i].ffn == FFN_DENSE
+                    ? 3.0 * config->dense_width
+                    : 3.0 * moe->width * (moe->experts_per_token + moe->shared_experts);
+    }
+    return rows * config->hidden;
+}
+
+static void plan_times(struct engine *engine, const struct worker_options *options) {
+    const struct state_layout *layout = &engine->layout;
+    struct scheduler_config *plan = &engine->plan;
+    double products = token_products(&engine->config);
+    double key_products =
+        (double)layout->mla_layers * engine->config.mla_heads * (MLA_QUERY_DIM + MLA_VALUE_DIM);
+    plan->step_ns = (int64_t)(options->step_ms * NS_PER_MS);
+    plan->token_ns = 2 * products / defaults_for(engine->device).operations_per_ns;
+    plan->attention_tokens = products / MAX(key_products, 1 / products);
+    plan->transfer_ns = (int64_t)(options->transfer_seconds * NS_PER_S);
+    plan->transfer_slot_ns = (int64_t)((double)layout->slot_bytes / SLOWEST_BYTES_PER_NS);
+    plan->transfer_page_ns = (int64_t)((double)layout->page_bytes / SLOWEST_BYTES_PER_NS);
+}
+
+static enum status open_pools(struct engine *engine, const struct worker_options *options,
+                              struct capacity wanted, int64_t working_bytes, struct error *error) {
+    struct capacity capacity = wanted;
+    if (sizing_device(&engine->layout, cache_bytes(engine, options, wanted, working_bytes),
+                      options->context_tokens >= 0, &capacity, error) != STATUS_OK ||
+        open_arena(engine, TIER_DEVICE, capacity.size, error) != STATUS_OK) {
+        return error->status;
+    }
+    if (capacity.context_tokens < wanted.context_tokens) {
+        log_warning("the cache has room for sequences of %d tokens, not the model's %d",
+                    capacity.context_tokens, wanted.context_tokens);
+    }
+    engine->plan.lanes = capacity.lanes;
+    engine->plan.context_tokens = capacity.context_tokens;
+    uint64_t host_bytes =
+        given_or(options->host_cache_bytes, defaults_for(engine->device).host_cache_bytes);
+    struct tier_size host = sizing_host(&engine->layout, host_bytes, capacity.context_tokens);
+    if (host.slots > 0 && open_arena(engine, TIER_HOST, host, error) != STATUS_OK) {
+        return error->status;
+    }
+    log_info("cache: %d state slots and %lld tokens in %.2f GB, and %.2f GB on the host; %d "
+             "sequences at once",
+             capacity.size.slots, (long long)capacity.size.pages * PAGE_TOKENS,
+             (double)engine->arenas[TIER_DEVICE].bytes / 1e9,
+             (double)engine->arenas[TIER_HOST].bytes / 1e9, capacity.lanes);
+    return STATUS_OK;
+}
+
+enum status engine_open(struct engine *engine, const struct worker_options *options,
+                        struct error *error) {
+    if (load_model(engine, options, error) != STATUS_OK) {
+        return error->status;
+    }
+    state_layout_init(&engine->layout, &engine->config, engine->weights->fingerprint);
+    struct defaults defaults = defaults_for(engine->device);
+    struct capacity wanted = {
+        .lanes = (int32_t)given_or(options->sequences, defaults.sequences),
+        .context_tokens = (int32_t)given_or(options->context_tokens, engine->config.context_tokens),
+    };
+    engine->plan = (struct scheduler_config){
+        .depth = EXECUTOR_DEPTH,
+        .chunk_tokens = (int32_t)given_or(options->chunk_tokens, defaults.chunk_tokens),
+        .reserve_tokens = RESERVE_TOKENS,
+        .prefix_caching = !options->no_prefix_caching,
+        .checkpoint_tokens = CHECKPOINT_TOKENS,
+    };
+    plan_times(engine, options);
+    struct executor_limits limits = {.step_tokens = engine->plan.chunk_tokens + wanted.lanes,
+                                     .lanes = wanted.lanes,
+                                     .context_tokens = wanted.context_tokens};
+    int64_t free_before = free_bytes(engine->device);
+    if (executor_open(engine->device, &engine->config, &engine->layout, engine->weights, limits,
+                      &engine->executor, error) != STATUS_OK) {
+        return error->status;
+    }
+    // Bounded, because another process may be taking or freeing memory at the same moment.
+    int64_t taken = free_before - free_bytes(engine->device);
+    if (open_pools(engine, options, wanted, MIN(MAX(taken, 0), 6 * GIB), error) != STATUS_OK) {
+        return error->status;
+    }
+    const struct arena *arena = &engine->arenas[TIER_DEVICE];
+    struct tier_size size = engine->plan.sizes[TIER_DEVICE];
+    struct state_pools pools = {arena->memory, size.slots, arena->memory + arena->pages_offset,
+                                size.pages};
+    return executor_start(engine->executor, pools, error);
+}
+
+void engine_close(struct engine *engine) {
+    struct device *device = engine->device;
+    if (device == NULL) {
+        return;
+    }
+    if (engine->executor != NULL) {
+        executor_close(engine->executor);
+    }
+    device->free(device, engine->arenas[TIER_DEVICE].memory);
+    device->free_pinned(device, engine->arenas[TIER_HOST].memory);
+    if (engine->weights != NULL) {
+        weights_free(device, engine->weights);
+    }
+    device->close(device);
+}
+
+static void add_range(struct byte_range *ranges, size_t *count, struct byte_range range,
+                      bool merged) {
+    if (merged && *count > 0 &&
+        ranges[*count - 1].offset + ranges[*count - 1].bytes == range.offset) {
+        ranges[*count - 1].bytes += range.bytes;
+    } else if (range.bytes > 0) {
+        ranges[(*count)++] = range;
+    }
+}
+
+struct byte_range *engine_ranges(const struct engine *engine, const struct place *place,
+                                 bool merged, size_t *count) {
+    const struct state_layout *layout = &engine->layout;
+    int32_t pages = CEIL_DIV(place->tokens, PAGE_TOKENS);
+    struct byte_range *ranges = alloc_array(1 + pages + layout->mla_layers, sizeof *ranges);
+    *count = 0;
+    if (place->slot != NO_SLOT) {
+        struct byte_range slot = {state_layout_slot_offset(layout, place->slot),
+                                  layout->slot_bytes};
+        add_range(ranges, count, slot, merged);
+    }
+    for (int32_t page = place->first_page; page < pages; page++) {
+        struct byte_range parts[MODEL_MAX_LAYERS];
+        int32_t tokens = MIN(place->tokens - page * PAGE_TOKENS, PAGE_TOKENS);
+        int32_t part_count = state_layout_page_ranges(layout, tokens, parts);
+        for (int32_t i = 0; i < part_count; i++) {
+            parts[i].offset += engine->arenas[place->tier].pages_offset +
+                               state_layout_page_offset(layout, place->pages[page]);
+            add_range(ranges, count, parts[i], merged);
+        }
+    }
+    return ranges;
+}

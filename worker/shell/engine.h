@@ -1,0 +1,35 @@
+// The device with the model on it, and the memory that holds sequences' state.
+#pragma once
+
+#include "worker/core/scheduler.h"
+#include "worker/exec/executor.h"
+#include "worker/shell/options.h"
+
+// One tier's memory, in one allocation: the slots, then the pages.
+struct arena {
+    char *memory;
+    uint64_t bytes;
+    uint64_t pages_offset;
+};
+
+// Nothing in it changes once it is open, so any thread may read it.
+struct engine {
+    struct device *device;
+    struct model_config config;
+    struct weights *weights;
+    struct state_layout layout;
+    struct executor *executor;
+    struct arena arenas[TIER_COUNT];
+    struct scheduler_config plan; // But for its callback.
+};
+
+// Close it after a failure too.
+enum status engine_open(struct engine *engine, const struct worker_options *options,
+                        struct error *error);
+void engine_close(struct engine *engine);
+
+// Where a place lies in its tier's arena, in the order that transfers, digests and files use. With
+// `merged`, adjacent ranges are joined; without, equal places give ranges of equal sizes. Release
+// the result with free().
+struct byte_range *engine_ranges(const struct engine *engine, const struct place *place,
+                                 bool merged, size_t *count);

@@ -1,0 +1,24 @@
+#include <signal.h>
+#include <stdlib.h>
+
+#include "common/log.h"
+#include "worker/shell/probe.h"
+#include "worker/shell/shell.h"
+
+int main(int argc, char **argv) {
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN); // A save past the file size limit fails like one to a full disk.
+    log_configure("deltad-worker", LOG_INFO, LOG_TEXT);
+    struct worker_options options;
+    struct error error;
+    enum status status = worker_options_parse(argc, argv, &options, &error);
+    if (status == STATUS_OK) {
+        static const char *const names[] = {"worker", "prefill", "decode"};
+        log_configure(names[options.role], options.log_level, options.log_format);
+        status = (options.probe ? probe_print : shell_run)(&options, &error);
+    }
+    if (status != STATUS_OK) {
+        log_error("%s", error.message);
+    }
+    return status == STATUS_OK ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,46 @@
+// deltad-worker's command line.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "common/status.h"
+#include "proto/rpc.h"
+
+// A negative number stands for a default that depends on the device or the model.
+struct worker_options {
+    const char *model;
+    const char *listen;
+    const char *health;
+    bool probe;
+    int role;   // Deltad__Worker__Role
+    int device; // enum device_kind
+    int64_t gpu;
+    bool synthetic_weights;
+
+    int64_t context_tokens;
+    int64_t sequences;
+    int64_t chunk_tokens;
+    double step_ms;
+    double memory_share;
+    int64_t cache_bytes;
+    int64_t host_cache_bytes;
+    bool no_prefix_caching;
+    const char *state_dir;
+
+    int transport; // enum net_transport
+    const char *transport_interface;
+    bool transport_staging;
+    double transfer_seconds;
+    struct rpc_tls tls;
+    bool insecure_cluster;
+
+    double grace_seconds;
+    int log_level;
+    int log_format;
+};
+
+extern const char *const worker_roles[];
+
+enum status worker_options_parse(int argc, char **argv, struct worker_options *options,
+                                 struct error *error);

@@ -1,0 +1,54 @@
+#include "worker/shell/probe.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/alloc.h"
+#include "common/model_folder.h"
+#include "worker/model/catalog.h"
+
+static enum status weight_bytes(const struct worker_options *options, uint64_t *bytes,
+                                struct error *error) {
+    char *folder = NULL;
+    if (model_folder_resolve(options->model, &folder, error) != STATUS_OK) {
+        return error->status;
+    }
+    struct model_config config;
+    enum status status = model_config_load(folder, &config, error);
+    free(folder);
+    if (status == STATUS_OK) {
+        struct weights *weights = alloc_array(1, sizeof *weights);
+        struct catalog catalog = {0};
+        catalog_build(&catalog, &config, weights);
+        *bytes = catalog.bytes;
+        catalog_free(&catalog);
+        free(weights);
+    }
+    return status;
+}
+
+enum status probe_print(const struct worker_options *options, struct error *error) {
+    uint64_t bytes = 0;
+    if (weight_bytes(options, &bytes, error) != STATUS_OK) {
+        return error->status;
+    }
+    bool gpus = false;
+    size_t smallest = SIZE_MAX;
+    int32_t count = 1;
+    for (int32_t index = 0; index < count; index++) {
+        struct device *device = NULL;
+        if (device_open(options->device, index, &device, error) != STATUS_OK) {
+            return error->status;
+        }
+        size_t free_bytes = 0;
+        size_t total_bytes = 0;
+        device->memory(device, &free_bytes, &total_bytes);
+        smallest = MIN(smallest, total_bytes);
+        gpus = device->kind == DEVICE_CUDA;
+        count = gpus ? device_gpu_count() : 1;
+        device->close(device);
+    }
+    printf("{\"device\":\"%s\",\"count\":%d,\"memory_bytes\":%zu,\"weight_bytes\":%llu}\n",
+           gpus ? "cuda" : "cpu", count, smallest, (unsigned long long)bytes);
+    return STATUS_OK;
+}

@@ -1,0 +1,90 @@
+// The worker's shell: it carries out the scheduler's actions with threads, gRPC and UCX. All of it
+// belongs to the event loop's thread, but for the jobs given to couriers.
+#pragma once
+
+#include "common/id_map.h"
+#include "worker/agent/agent.h"
+#include "worker/net/net.h"
+#include "worker/shell/courier.h"
+#include "worker/shell/engine.h"
+#include "worker/shell/health.h"
+
+#define SHELL_LEND_PATH "/deltad.worker.Worker/Lend"
+
+struct shell {
+    const struct worker_options *options;
+    struct engine engine;
+    struct event_base *base;
+    struct mailbox *mailbox;
+    struct rpc *rpc;
+    struct rpc_server *server;
+    struct net *net;
+    struct agent *agent;
+    struct scheduler *scheduler;
+    struct event *wake;
+    int64_t leave_ns; // When the grace period ends; 0 before it starts.
+    bool stopping;    // No more work is started.
+    bool signalled;
+    char host[256];
+    Deltad__Worker__Finding findings[NET_MAX_FINDINGS];
+    Deltad__Worker__Finding *finding_list[NET_MAX_FINDINGS];
+    struct health *health; // NULL unless asked for.
+
+    struct id_map sessions; // Coordinators' calls.
+    uint64_t last_session;
+    struct steps *steps;
+    struct mover *mover;
+    struct peers *peers;
+    struct id_map loans;
+    struct store *store; // NULL with no state folder.
+};
+
+// Serves until the worker has drained.
+enum status shell_run(const struct worker_options *options, struct error *error);
+
+// Has the scheduler advanced once the events at hand have been handled.
+void shell_wake(struct shell *shell);
+
+// For a device that has failed: nothing on it can be trusted, and coordinators recover the work.
+_Noreturn void shell_die(const struct error *error);
+
+// ---- sessions.c: coordinators' calls ----
+
+void sessions_open(struct shell *shell);
+void sessions_send(void *context, uint64_t session, const Deltad__Worker__PackedEvents *events);
+void sessions_finish(struct shell *shell);
+
+// ---- steps.c: the executor's thread ----
+
+void steps_open(struct shell *shell);
+void steps_send(struct shell *shell, struct plan *plan);
+// Call after each advance. The thread blocks on a step only once the next has been launched.
+void steps_await(struct shell *shell);
+void steps_stop(struct shell *shell);
+
+// ---- mover.c: digests, and copies between tiers ----
+
+enum status mover_open(struct shell *shell, struct error *error);
+void mover_digest(struct shell *shell, const struct action *action);
+void mover_copy(struct shell *shell, const struct action *action);
+void mover_close(struct shell *shell);
+
+// ---- peers.c: pulling from other workers ----
+
+void peers_open(struct shell *shell);
+void peers_meet(struct shell *shell, const char *address);
+void peers_act(struct shell *shell, const struct action *action);
+void peers_disconnect(struct shell *shell); // Before rpc_destroy.
+void peers_close(struct shell *shell);
+
+// ---- lending.c: being pulled from ----
+
+void lending_accept(void *context, struct rpc_call *call, const ProtobufCMessage *request);
+void lending_act(struct shell *shell, const struct action *action);
+
+// ---- store.c: saved contexts ----
+
+enum status store_open(struct shell *shell, struct error *error);
+void store_act(struct shell *shell, const struct action *action);
+void store_command(void *context, const struct file_command *command);
+void store_stop(struct shell *shell);

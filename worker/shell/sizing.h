@@ -1,0 +1,25 @@
+// Divides cache memory between state slots and pages.
+#pragma once
+
+#include "worker/core/scheduler.h"
+#include "worker/model/layout.h"
+
+struct capacity {
+    struct tier_size size;
+    int32_t lanes;
+    int32_t context_tokens;
+};
+
+// What `wanted`, whose size is ignored, can make good use of.
+uint64_t sizing_ample_bytes(const struct state_layout *layout, struct capacity wanted);
+
+// One sequence of the longest length always fits. To that end the lanes may be cut, and so may the
+// context, unless `context_fixed`.
+enum status sizing_device(const struct state_layout *layout, uint64_t bytes, bool context_fixed,
+                          struct capacity *capacity, struct error *error);
+
+// Nothing if a snapshot would not fit.
+struct tier_size sizing_host(const struct state_layout *layout, uint64_t bytes,
+                             int32_t context_tokens);
+
+uint64_t sizing_bytes(const struct state_layout *layout, struct tier_size size);

@@ -1,0 +1,1 @@
+deltad_library(worker_store worker_model)
