@@ -64,8 +64,7 @@ static __global__ void __launch_bounds__(THREADS) norm_kernel(project_args args,
 }
 
 void cuda_project(struct queue *queue, const struct project_args *args) {
-    if (args->token_count <= SKINNY_TOKENS && args->hidden <= SKINNY_DEPTH) {
-        skinny_project(queue, *args);
+    if (skinny_project(queue, *args)) {
         return;
     }
     bf16 *normed = reinterpret_cast<bf16 *>(queue->scratch);
@@ -109,8 +108,7 @@ void cuda_accumulate(struct queue *queue, const struct accumulate_args *args) {
         plain.in = gated;
         plain.gated = false;
     }
-    if (plain.token_count <= SKINNY_TOKENS) {
-        skinny_accumulate(queue, plain);
+    if (skinny_accumulate(queue, plain)) {
         return;
     }
     blas_product(queue, {.rows = plain.token_count,

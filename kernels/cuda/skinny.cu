@@ -14,24 +14,26 @@
 
 #include "kernels/cuda/ptx.cuh"
 
+constexpr int MAX_TOKENS = 8;
+constexpr int HIDDEN = 2304;
 constexpr int THREADS = 256;
 constexpr int WARPS = THREADS / WARP;
 constexpr int TILE_ROWS = 8;
 constexpr int LANE_DEPTH = 8;
 constexpr int CHUNK_DEPTH = WARPS * 4 * LANE_DEPTH;
 constexpr int RING_CHUNKS = 21;
+constexpr int PREFETCHED_BYTES = 80 << 10; // Into L2, beyond what the ring holds.
 
 struct skinny_shared {
     uint4 ring[RING_CHUNKS][THREADS];
-    uint4 gain[SKINNY_DEPTH / LANE_DEPTH];
-    float sums[2][WARPS][SKINNY_TOKENS * TILE_ROWS];
-    float squares[WARPS][SKINNY_TOKENS];
+    uint4 gain[HIDDEN / LANE_DEPTH];
+    float sums[2][WARPS][MAX_TOKENS * TILE_ROWS];
+    float squares[WARPS][MAX_TOKENS];
 };
 
 struct weight_slice {
     const bf16 *data;
     int rows;
-    int depth;
     int stride;
 };
 
@@ -43,10 +45,16 @@ DEVICE_INLINE int lane_column(int chunk) {
     return chunk * CHUNK_DEPTH + (threadIdx.x / WARP * 4 + threadIdx.x % 4) * LANE_DEPTH;
 }
 
-// Feeds one thread its share of the block's rows, tile by tile and chunk by chunk.
+// Feeds one thread its share of the block's rows, tile by tile, a group of chunks at a time.
 template <int CHUNKS>
 struct weight_stream {
-    weight_slice weights;
+    static constexpr int ROW_BYTES = CHUNKS * CHUNK_DEPTH * sizeof(bf16);
+    static constexpr int GROUP_CHUNKS = CHUNKS % 4 == 0 ? 4 : 3;
+    static constexpr int TILE_GROUPS = CHUNKS / GROUP_CHUNKS;
+    static constexpr int RING_GROUPS = RING_CHUNKS / GROUP_CHUNKS;
+
+    const bf16 *next;
+    int stride;
     uint4 *ring;
     int first_row;
     int end_row;
@@ -54,32 +62,52 @@ struct weight_stream {
     int slot = 0;
 
     DEVICE_INLINE weight_stream(const weight_slice &slice, skinny_shared &shared) {
-        weights = slice;
+        stride = slice.stride;
         ring = &shared.ring[0][threadIdx.x];
-        first_row = int(int64_t(slice.rows) * blockIdx.x / gridDim.x);
-        end_row = int(int64_t(slice.rows) * (blockIdx.x + 1) / gridDim.x);
+        first_row = int(slice.rows * blockIdx.x / gridDim.x);
+        end_row = int(slice.rows * (blockIdx.x + 1) / gridDim.x);
         next_row = first_row + lane_line();
+        next = slice.data + size_t(next_row) * stride + lane_column(0);
 #pragma unroll
-        for (int i = 0; i < RING_CHUNKS; i++) {
-            request(i % CHUNKS);
+        for (int i = 0; i < RING_GROUPS; i++) {
+            request(i % TILE_GROUPS);
+        }
+        int row = first_row + RING_GROUPS / TILE_GROUPS * TILE_ROWS + int(threadIdx.x);
+        if (threadIdx.x < PREFETCHED_BYTES / ROW_BYTES && row < end_row) {
+            bulk_prefetch(slice.data + size_t(row) * slice.stride, ROW_BYTES);
         }
     }
 
-    // Past the end of the rows or the depth, nothing is read and the slot is zeroed.
-    DEVICE_INLINE void request(int chunk) {
-        bool inside = next_row < end_row && lane_column(chunk) < weights.depth;
-        size_t offset = inside ? size_t(next_row) * weights.stride + lane_column(chunk) : 0;
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;\n"
-                     "cp.async.commit_group;" ::"r"(shared_address(ring + slot * THREADS)),
-                     "l"(weights.data + offset), "r"(inside ? 16 : 0), "l"(EVICT_FIRST)
-                     : "memory");
-        slot = slot + 1 == RING_CHUNKS ? 0 : slot + 1;
-        next_row += chunk + 1 == CHUNKS ? TILE_ROWS : 0;
+    // Nothing is read for rows past the end, whose sums are dropped.
+    DEVICE_INLINE void request(int group) {
+        uint32_t to = shared_address(ring + slot * GROUP_CHUNKS * THREADS);
+        if (next_row < end_row) {
+#pragma unroll
+            for (int i = 0; i < GROUP_CHUNKS; i++) {
+                const bf16 *from = next + (group * GROUP_CHUNKS + i) * CHUNK_DEPTH;
+                asm volatile(
+                    "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(
+                        to + i * THREADS * 16),
+                    "l"(from), "l"(EVICT_FIRST)
+                    : "memory");
+            }
+        }
+        asm volatile("cp.async.commit_group;" ::: "memory");
+        slot = slot + 1 == RING_GROUPS ? 0 : slot + 1;
+        if (group + 1 == TILE_GROUPS) {
+            next_row += TILE_ROWS;
+            next += TILE_ROWS * stride;
+        }
     }
 
-    DEVICE_INLINE uint4 oldest() const {
-        asm volatile("cp.async.wait_group %0;" ::"n"(RING_CHUNKS - 1) : "memory");
-        return ring[slot * THREADS];
+    // Takes the oldest group, which is `group` of its tile, and reuses its place.
+    DEVICE_INLINE void take(int group, uint4 (&taken)[GROUP_CHUNKS]) {
+        asm volatile("cp.async.wait_group %0;" ::"n"(RING_GROUPS - 1) : "memory");
+#pragma unroll
+        for (int i = 0; i < GROUP_CHUNKS; i++) {
+            taken[i] = ring[(slot * GROUP_CHUNKS + i) * THREADS];
+        }
+        request((group + RING_GROUPS) % TILE_GROUPS);
     }
 };
 
@@ -87,19 +115,26 @@ struct weight_stream {
 template <int CHUNKS, typename Finish>
 DEVICE_INLINE void multiply(weight_stream<CHUNKS> &stream, const uint4 (&in)[CHUNKS],
                             int token_count, skinny_shared &shared, Finish finish) {
+    constexpr int GROUP_CHUNKS = weight_stream<CHUNKS>::GROUP_CHUNKS;
     int parity = 0;
     for (int tile_row = stream.first_row; tile_row < stream.end_row; tile_row += TILE_ROWS) {
-        float even[4] = {};
-        float odd[4] = {};
+        // Rows 0 to 7 of M hold the front half of a lane's values, and rows 8 to 15 the back half.
+        float front[4] = {};
+        float back[4] = {};
 #pragma unroll
-        for (int chunk = 0; chunk < CHUNKS; chunk++) {
-            uint4 weight = stream.oldest();
-            mma(even, {in[chunk].x, 0, in[chunk].y, 0}, weight.x, weight.y);
-            mma(odd, {in[chunk].z, 0, in[chunk].w, 0}, weight.z, weight.w);
-            stream.request((chunk + RING_CHUNKS) % CHUNKS);
+        for (int group = 0; group < CHUNKS / GROUP_CHUNKS; group++) {
+            uint4 weights[GROUP_CHUNKS];
+            stream.take(group, weights);
+#pragma unroll
+            for (int i = 0; i < GROUP_CHUNKS; i++) {
+                int chunk = group * GROUP_CHUNKS + i;
+                const uint32_t x[4] = {in[chunk].x, in[chunk].z, in[chunk].y, in[chunk].w};
+                mma(front, x, weights[i].x, weights[i].y);
+                mma(back, x, weights[i].z, weights[i].w);
+            }
         }
         float2 *warp_sums = reinterpret_cast<float2 *>(shared.sums[parity][threadIdx.x / WARP]);
-        warp_sums[threadIdx.x % WARP] = {even[0] + odd[0], even[1] + odd[1]};
+        warp_sums[threadIdx.x % WARP] = {front[0] + back[2], front[1] + back[3]};
         __syncthreads();
         int token = threadIdx.x / TILE_ROWS;
         int row = tile_row + threadIdx.x % TILE_ROWS;
@@ -113,7 +148,6 @@ DEVICE_INLINE void multiply(weight_stream<CHUNKS> &stream, const uint4 (&in)[CHU
         }
         parity ^= 1;
     }
-    asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 DEVICE_INLINE uint32_t gained_pair(float low, float high, uint32_t gain, float &squares) {
@@ -121,16 +155,16 @@ DEVICE_INLINE uint32_t gained_pair(float low, float high, uint32_t gain, float &
     return pack_bf16(low * unpack_bf16(gain).x, high * unpack_bf16(gain).y);
 }
 
-template <int CHUNKS>
 static __global__ void __launch_bounds__(THREADS, 2) project_kernel(project_args args) {
+    constexpr int CHUNKS = HIDDEN / CHUNK_DEPTH;
     extern __shared__ uint4 memory[];
     skinny_shared &shared = *reinterpret_cast<skinny_shared *>(memory);
     let_next_kernel_start();
     for (int i = threadIdx.x; i < CHUNKS * CHUNK_DEPTH / LANE_DEPTH; i += THREADS) {
         const uint4 *gain = reinterpret_cast<const uint4 *>(args.norm.gain);
-        shared.gain[i] = i * LANE_DEPTH < args.hidden ? gain[i] : uint4{};
+        shared.gain[i] = gain[i];
     }
-    weight_stream<CHUNKS> stream({args.weight, args.out_width, args.hidden, args.hidden}, shared);
+    weight_stream<CHUNKS> stream({args.weight, args.out_width, HIDDEN}, shared);
     bool has_token = lane_line() < args.token_count;
     int line = has_token && args.lines != nullptr ? args.lines[lane_line()] : lane_line();
     __syncthreads();
@@ -139,8 +173,8 @@ static __global__ void __launch_bounds__(THREADS, 2) project_kernel(project_args
     float4 raw[CHUNKS][2] = {};
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk++) {
-        if (has_token && lane_column(chunk) < args.hidden) {
-            const float *from = args.residual + size_t(line) * args.hidden + lane_column(chunk);
+        if (has_token) {
+            const float *from = args.residual + size_t(line) * HIDDEN + lane_column(chunk);
             raw[chunk][0] = __ldcg(reinterpret_cast<const float4 *>(from));
             raw[chunk][1] = __ldcg(reinterpret_cast<const float4 *>(from) + 1);
         }
@@ -167,7 +201,7 @@ static __global__ void __launch_bounds__(THREADS, 2) project_kernel(project_args
         for (int warp = 0; warp < WARPS; warp++) {
             total += shared.squares[warp][token];
         }
-        float value = sum * rsqrtf(total / float(args.hidden) + args.norm.epsilon);
+        float value = sum * rsqrtf(total / HIDDEN + args.norm.epsilon);
         size_t index = size_t(token) * args.out_width + row;
         if (args.float_out) {
             static_cast<float *>(args.out)[index] = value;
@@ -177,22 +211,21 @@ static __global__ void __launch_bounds__(THREADS, 2) project_kernel(project_args
     });
 }
 
-// Takes `depth` columns from `first_column` on.
+// Takes CHUNKS chunks from `first_column` on.
 template <int CHUNKS>
 static __global__ void __launch_bounds__(THREADS, 2)
-    accumulate_kernel(accumulate_args args, int first_column, int depth) {
+    accumulate_kernel(accumulate_args args, int first_column) {
     extern __shared__ uint4 memory[];
     skinny_shared &shared = *reinterpret_cast<skinny_shared *>(memory);
     let_next_kernel_start();
-    weight_stream<CHUNKS> stream({args.weight + first_column, args.hidden, depth, args.in_width},
-                                 shared);
+    weight_stream<CHUNKS> stream({args.weight + first_column, args.hidden, args.in_width}, shared);
     wait_for_prior_kernels();
 
     const bf16 *line = args.in + size_t(lane_line()) * args.in_width + first_column;
     uint4 in[CHUNKS] = {};
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk++) {
-        if (lane_line() < args.token_count && lane_column(chunk) < depth) {
+        if (lane_line() < args.token_count) {
             in[chunk] = __ldcg(reinterpret_cast<const uint4 *>(line + lane_column(chunk)));
         }
     }
@@ -202,25 +235,30 @@ static __global__ void __launch_bounds__(THREADS, 2)
     });
 }
 
-// The published model's two depths; others run on the next size up.
-constexpr int SHALLOW_CHUNKS = 2304 / CHUNK_DEPTH;
-constexpr int DEEP_CHUNKS = SKINNY_DEPTH / CHUNK_DEPTH;
-
 static launch_shape whole_chip(const struct queue *queue) {
     return {queue->sm_count, THREADS, sizeof(skinny_shared)};
 }
 
-void skinny_project(struct queue *queue, const project_args &args) {
-    bool shallow = args.hidden <= SHALLOW_CHUNKS * CHUNK_DEPTH;
-    launch(queue, shallow ? project_kernel<SHALLOW_CHUNKS> : project_kernel<DEEP_CHUNKS>,
-           whole_chip(queue), args);
+bool skinny_project(struct queue *queue, const project_args &args) {
+    if (args.token_count > MAX_TOKENS || args.hidden != HIDDEN) {
+        return false;
+    }
+    launch(queue, project_kernel, whole_chip(queue), args);
+    return true;
 }
 
-void skinny_accumulate(struct queue *queue, const accumulate_args &args) {
-    for (int column = 0; column < args.in_width; column += SKINNY_DEPTH) {
-        int depth = MIN(SKINNY_DEPTH, args.in_width - column);
-        bool shallow = depth <= SHALLOW_CHUNKS * CHUNK_DEPTH;
-        launch(queue, shallow ? accumulate_kernel<SHALLOW_CHUNKS> : accumulate_kernel<DEEP_CHUNKS>,
-               whole_chip(queue), args, column, depth);
+bool skinny_accumulate(struct queue *queue, const accumulate_args &args) {
+    constexpr int WIDE = 16; // As many chunks of input as fit in registers.
+    constexpr int NARROW = 4;
+    if (args.token_count > MAX_TOKENS || args.in_width % (NARROW * CHUNK_DEPTH) != 0) {
+        return false;
     }
+    int column = 0;
+    for (; column + WIDE * CHUNK_DEPTH <= args.in_width; column += WIDE * CHUNK_DEPTH) {
+        launch(queue, accumulate_kernel<WIDE>, whole_chip(queue), args, column);
+    }
+    for (; column < args.in_width; column += NARROW * CHUNK_DEPTH) {
+        launch(queue, accumulate_kernel<NARROW>, whole_chip(queue), args, column);
+    }
+    return true;
 }

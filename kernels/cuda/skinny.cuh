@@ -1,13 +1,10 @@
-// Dense products of a few tokens, which are bound by reading the weights.
+// Dense products of a few tokens, which are bound by reading the weights. The kernels are compiled
+// for the published model's widths, and each call returns false for work that it does not take.
 #pragma once
 
 #include "kernels/cuda/queue.cuh"
 
-constexpr int SKINNY_TOKENS = 8;
-constexpr int SKINNY_DEPTH = 4096;
+bool skinny_project(struct queue *queue, const project_args &args);
 
-// Needs token_count <= SKINNY_TOKENS and hidden <= SKINNY_DEPTH.
-void skinny_project(struct queue *queue, const project_args &args);
-
-// Needs token_count <= SKINNY_TOKENS and an input that is not gated.
-void skinny_accumulate(struct queue *queue, const accumulate_args &args);
+// The input must not be gated.
+bool skinny_accumulate(struct queue *queue, const accumulate_args &args);

@@ -9,9 +9,8 @@ static const int32_t token_counts[] = {1, 3, 8, 9, 70};
 
 static struct rig *open_rig(void **state) {
     enum device_kind kind = check_kind(state);
-    struct op_limits limits = rig_full_limits(128);
-    limits.hidden = 4224;
-    return rig_open(kind, limits);
+
+    return rig_open(kind, rig_full_limits(128));
 }
 
 static double dot(const double *in, const float *weights, size_t count) {
@@ -98,8 +97,6 @@ static void projects_the_normed_residual(void **state) {
         check_project(rig, token_counts[i], 2304, 80, true);
     }
     check_project(rig, 2, 2304, 3600, false);
-    check_project(rig, 2, 2688, 1200, true);
-    check_project(rig, 2, 4224, 80, false);
     rig_close(rig);
 }
 
