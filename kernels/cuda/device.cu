@@ -27,7 +27,7 @@ static const struct ops cuda_ops = {
     .accumulate = cuda_accumulate,
     .kda = cuda_kda,
 
-    .mla = nullptr,
+    .mla = cuda_mla,
 
     .moe = cuda_moe,
     .sample = cuda_sample,
@@ -110,7 +110,7 @@ static void open_scratch(struct queue *queue, const struct op_limits *limits) {
         cuda_linear_scratch_bytes(limits),
         cuda_kda_scratch_bytes(limits),
 
-        // cuda_mla_scratch_bytes(limits),
+        cuda_mla_scratch_bytes(limits),
 
         cuda_moe_scratch_bytes(limits),
     });

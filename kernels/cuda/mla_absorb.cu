@@ -1,0 +1,139 @@
+// Absorbs the key expansion into the queries, and appends the rows' new tokens.
+//
+// A block serves 128 of one head's 512 latent columns, a warp 32 of them. The warp holds its
+// 128 x 32 weights in registers as mma's second operand and passes 16 rows at a time over them.
+// Depth and columns are permuted so that every load and store is a whole run of bytes. There is no
+// shared memory and no barrier. The last few blocks append, a warp a token.
+#include "kernels/cuda/mla_absorbed.cuh"
+
+namespace {
+
+constexpr int WARPS = WARPGROUP / WARP;
+constexpr int WARP_COLUMNS = 32;
+constexpr int HEAD_BLOCKS = MLA_LATENT_DIM / (WARPS * WARP_COLUMNS);
+constexpr int ROWS = 16;
+constexpr int APPEND_BLOCKS = ROWS / WARPS;
+constexpr int MAX_ROW_BLOCKS = 4;            // More would not be resident together.
+constexpr int SPANS = MLA_HEAD_KEY_DIM / 32; // Four lanes' pieces: two products deep.
+constexpr int TILES = WARP_COLUMNS / 8;
+
+// [span][pair of depths][tile]. Lane 4g + t has depths 8t to 8t + 7 of a span, at column 4g + tile.
+using weight_registers = uint32_t[SPANS][PIECE / 2][TILES];
+
+DEVICE_INLINE void load_weights(weight_registers &weights, const bf16 *matrix) {
+    constexpr uint32_t LOW_HALVES = 0x5410;
+    constexpr uint32_t HIGH_HALVES = 0x7632;
+    int lane = threadIdx.x % WARP;
+    matrix += lane % 4 * PIECE * MLA_LATENT_DIM + lane / 4 * TILES;
+#pragma unroll
+    for (int span = 0; span < SPANS; span++) {
+#pragma unroll
+        for (int pair = 0; pair < PIECE / 2; pair++) {
+            const bf16 *line = matrix + (span * 32 + pair * 2) * MLA_LATENT_DIM;
+            uint2 even = __ldcg(reinterpret_cast<const uint2 *>(line));
+            uint2 odd = __ldcg(reinterpret_cast<const uint2 *>(line + MLA_LATENT_DIM));
+            weights[span][pair][0] = __byte_perm(even.x, odd.x, LOW_HALVES);
+            weights[span][pair][1] = __byte_perm(even.x, odd.x, HIGH_HALVES);
+            weights[span][pair][2] = __byte_perm(even.y, odd.y, LOW_HALVES);
+            weights[span][pair][3] = __byte_perm(even.y, odd.y, HIGH_HALVES);
+        }
+    }
+}
+
+DEVICE_INLINE void store_query(const absorbed_work &work, int row, int head, int column,
+                               uint4 piece) {
+    int line = head % HEAD_GROUP;
+    bf16 *group = work.queries + (row * work.padded_heads + head - line) * MLA_CACHE_DIM;
+    bf16 *start = group + (column / PANEL * HEAD_GROUP + line) * PANEL;
+    reinterpret_cast<uint4 *>(start)[(column % PANEL / PIECE) ^ (line % 8)] = piece;
+}
+
+DEVICE_INLINE void absorb_rows(const mla_args &args, const absorbed_work &work,
+                               const weight_registers &weights, int head, int head_warp,
+                               int first_row) {
+    int lane = threadIdx.x % WARP;
+    int last_row = args.batch.row_count - 1;
+    uint4 queries[2][SPANS];
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const bf16 *query =
+            mla_projected(args, min(first_row + half * 8 + lane / 4, last_row), head);
+#pragma unroll
+        for (int span = 0; span < SPANS; span++) {
+            queries[half][span] = load_piece(query + span * 32 + lane % 4 * PIECE);
+        }
+    }
+    // A head has as many warps as there are rows here, so each copies one row's shared-key part.
+    static_assert(HEAD_BLOCKS * WARPS == ROWS);
+    int copied_row = min(first_row + head_warp, last_row);
+    int copied = lane % (MLA_SHARED_KEY_DIM / PIECE) * PIECE;
+    uint4 shared_part =
+        load_piece(mla_projected(args, copied_row, head) + MLA_HEAD_KEY_DIM + copied);
+
+    float sums[TILES][4] = {};
+#pragma unroll
+    for (int span = 0; span < SPANS; span++) {
+        uint4 upper = queries[0][span];
+        uint4 lower = queries[1][span];
+#pragma unroll
+        for (int tile = 0; tile < TILES; tile++) {
+            const auto &pairs = weights[span];
+            mma(sums[tile], {upper.x, lower.x, upper.y, lower.y}, pairs[0][tile], pairs[1][tile]);
+            mma(sums[tile], {upper.z, lower.z, upper.w, lower.w}, pairs[2][tile], pairs[3][tile]);
+        }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        float values[PIECE];
+#pragma unroll
+        for (int i = 0; i < PIECE; i++) {
+            values[i] = sums[i % TILES][half * 2 + i / TILES];
+        }
+        int row = first_row + half * 8 + lane / 4;
+        if (row <= last_row) {
+            int column = head_warp * WARP_COLUMNS + lane % 4 * PIECE;
+            store_query(work, row, head, column, pack_piece(values));
+        }
+    }
+    if (first_row + head_warp <= last_row && lane < MLA_SHARED_KEY_DIM / PIECE) {
+        store_query(work, copied_row, head, MLA_LATENT_DIM + copied, shared_part);
+    }
+}
+
+__global__ __launch_bounds__(WARPGROUP, MAX_ROW_BLOCKS) void mla_absorb_kernel(mla_args args,
+                                                                               absorbed_work work,
+                                                                               bool appended) {
+    if (appended) {
+        wait_for_prior_kernels(); // The next two kernels read rows and cache as soon as they start.
+    }
+    let_next_kernel_start();
+    int head = blockIdx.x / HEAD_BLOCKS;
+    int head_warp = blockIdx.x % HEAD_BLOCKS * WARPS + threadIdx.x / WARP;
+    int row_count = args.batch.row_count;
+    if (head == args.heads) {
+        for (int i = blockIdx.y * ROWS + head_warp; i < row_count; i += gridDim.y * ROWS) {
+            row own = args.batch.rows[i];
+            if (own.count > 0) {
+                mla_append(args, i, own.first_page, own.position);
+            }
+        }
+        return;
+    }
+
+    weight_registers weights;
+    const bf16 *matrix = args.weights.expand + size_t(head) * MLA_EXPANDED_DIM * MLA_LATENT_DIM;
+    load_weights(weights, matrix + head_warp * WARP_COLUMNS);
+    wait_for_prior_kernels();
+    for (int first = blockIdx.y * ROWS; first < row_count; first += gridDim.y * ROWS) {
+        absorb_rows(args, work, weights, head, head_warp, first);
+    }
+}
+
+} // namespace
+
+void mla_absorb(struct queue *queue, const mla_args &args, const absorbed_work &work,
+                bool appended) {
+    dim3 grid(args.heads * HEAD_BLOCKS + (appended ? 0 : APPEND_BLOCKS),
+              MIN(CEIL_DIV(args.batch.row_count, ROWS), MAX_ROW_BLOCKS));
+    launch(queue, mla_absorb_kernel, {grid, WARPGROUP}, args, work, appended);
+}
