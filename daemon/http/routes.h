@@ -7,6 +7,12 @@ void route_completions(const struct visit *visit);
 void route_chat_completions(const struct visit *visit);
 void route_tokenize(const struct visit *visit);
 void route_detokenize(const struct visit *visit);
+void route_create_context(const struct visit *visit);
+void route_list_contexts(const struct visit *visit);
+void route_save_context(const struct visit *visit);
+void route_restore_context(const struct visit *visit);
+void route_unload_context(const struct visit *visit);
+void route_delete_context(const struct visit *visit);
 
 // 200, with a body that is taken over.
 void route_reply_json(struct exchange *exchange, struct text_buffer *body);

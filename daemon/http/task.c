@@ -17,6 +17,7 @@ static void release(struct running_task *running) {
     fields_release(&running->task.fields);
     text_release(&running->task.reply);
     text_release(&running->body);
+    free((char *)running->visit.name);
     free(running->task.state);
     free(running);
 }
@@ -29,7 +30,7 @@ static void forget_client(void *argument) {
 static void parse(void *argument) {
     struct running_task *running = argument;
     struct fields *fields = &running->task.fields;
-    fields_open(fields, text_view(&running->body));
+    fields_open(fields, running->body.bytes > 0 ? text_view(&running->body) : text_of("{}"));
     text_release(&running->body);
     fields_text(fields, "model", &running->model);
     if (fields_ok(fields)) {
@@ -71,6 +72,7 @@ void task_start(const struct task_kind *kind, const struct visit *visit) {
     running->task.state = alloc_array(1, kind->state_bytes);
     running->kind = kind;
     running->visit = *visit;
+    running->visit.name = alloc_string(visit->name);
     running->body = exchange_take_body(visit->exchange);
     exchange_watch(visit->exchange, forget_client, running);
     struct error error;

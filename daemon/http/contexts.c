@@ -1,0 +1,114 @@
+// /v1/contexts: prompts whose state stays on a worker.
+#include "daemon/http/routes.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "common/alloc.h"
+#include "daemon/api/contexts.h"
+#include "daemon/http/parse.h"
+
+struct waiter {
+    struct exchange *exchange;
+    struct context_call *call;
+    enum context_verb verb;
+};
+
+static void write_context(struct text_buffer *out, const struct context_info *info) {
+    text_append_string(out, "{\"object\":\"context\",\"name\":");
+    struct text_buffer name = {0};
+    utf8_append_repaired(&name, text_of(info->name)); // It may come from a file.
+    json_write_text(out, text_view(&name));
+    text_release(&name);
+    text_printf(out,
+                ",\"tokens\":%d,\"bytes\":%" PRIu64 ",\"kept\":%s,\"saved\":%s,"
+                "\"ttl_seconds\":%.3f,\"worker\":",
+                info->tokens, info->bytes, info->kept ? "true" : "false",
+                info->saved ? "true" : "false", info->ttl_s);
+    json_write_text(out, text_of(info->worker));
+    text_append_string(out, "}");
+}
+
+static void on_done(void *context, const struct error *error, const struct context_info *infos,
+                    size_t count) {
+    struct waiter waiter = *(struct waiter *)context;
+    free(context);
+    if (error) {
+        exchange_fail(waiter.exchange, 0, error);
+        return;
+    }
+    bool is_list = waiter.verb == CONTEXT_LIST;
+    struct text_buffer body = {0};
+    text_append_string(&body, is_list ? "{\"object\":\"list\",\"data\":[" : "");
+    for (size_t i = 0; i < count; i++) {
+        text_append_string(&body, i > 0 ? "," : "");
+        write_context(&body, &infos[i]);
+    }
+    text_append_string(&body, is_list ? "]}" : count == 0 ? "{}" : "");
+    route_reply_json(waiter.exchange, &body);
+}
+
+static void on_gone(void *context) {
+    contexts_cancel(((struct waiter *)context)->call);
+    free(context);
+}
+
+static void start(struct context_spec spec, const struct visit *visit) {
+    spec.tenant = visit->tenant;
+    spec.name = spec.verb == CONTEXT_CREATE ? spec.name : text_of(visit->name);
+    struct waiter *waiter = alloc_array(1, sizeof *waiter);
+    waiter->exchange = visit->exchange;
+    waiter->verb = spec.verb;
+    exchange_watch(visit->exchange, on_gone, waiter);
+    waiter->call = contexts_start(visit->service, &spec, on_done, waiter);
+}
+
+static void start_parsed(struct task *task, const struct visit *visit) {
+    start(*(struct context_spec *)task->state, visit);
+}
+
+static void parse_create(struct task *task) {
+    struct fields *fields = &task->fields;
+    struct context_spec *spec = task->state;
+    spec->verb = CONTEXT_CREATE;
+    parse_refuse_unsupported(fields);
+    fields_text(fields, "name", &spec->name);
+    fields_text(fields, "parent", &spec->parent);
+    fields_text(fields, "cache_salt", &spec->cache_salt);
+    fields_number(fields, "ttl_seconds", &spec->ttl_s);
+    if (spec->parent.bytes == 0 || fields_get(fields, "prompt") || fields_get(fields, "messages")) {
+        spec->prompt = parse_any_prompt(fields);
+    }
+}
+
+static void parse_restore(struct task *task) {
+    struct context_spec *spec = task->state;
+    spec->verb = CONTEXT_RESTORE;
+    fields_number(&task->fields, "ttl_seconds", &spec->ttl_s);
+}
+
+void route_create_context(const struct visit *visit) {
+    static const struct task_kind KIND = {sizeof(struct context_spec), parse_create, start_parsed};
+    task_start(&KIND, visit);
+}
+
+void route_restore_context(const struct visit *visit) {
+    static const struct task_kind KIND = {sizeof(struct context_spec), parse_restore, start_parsed};
+    task_start(&KIND, visit);
+}
+
+void route_list_contexts(const struct visit *visit) {
+    start((struct context_spec){.verb = CONTEXT_LIST}, visit);
+}
+
+void route_save_context(const struct visit *visit) {
+    start((struct context_spec){.verb = CONTEXT_SAVE}, visit);
+}
+
+void route_unload_context(const struct visit *visit) {
+    start((struct context_spec){.verb = CONTEXT_DELETE, .keep_saved = true}, visit);
+}
+
+void route_delete_context(const struct visit *visit) {
+    start((struct context_spec){.verb = CONTEXT_DELETE}, visit);
+}
