@@ -7,6 +7,7 @@
 #include "common/alloc.h"
 #include "daemon/api/contexts.h"
 #include "daemon/http/parse.h"
+#include "daemon/text/utf8.h"
 
 struct waiter {
     struct exchange *exchange;

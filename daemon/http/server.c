@@ -96,7 +96,7 @@ static enum status listen_on(const char *address, int *listener, char **bound,
     }
     // Clients try 127.0.0.1 for "localhost", whichever of its addresses comes first here.
     struct addrinfo *chosen = found;
-    for (struct addrinfo *other = found; other; other = other->ai_next) {
+    for (struct addrinfo *other = found->ai_next; other; other = other->ai_next) {
         chosen = chosen->ai_family != AF_INET && other->ai_family == AF_INET ? other : chosen;
     }
     enum status status = STATUS_OK;
