@@ -73,6 +73,7 @@ static struct layers prepare(struct rig *rig, const struct workload *work, int32
 static const float *outputs(struct rig *rig, const struct layers *layers) {
     const struct kda_args *args = &layers->first;
     rig->ops->kda(rig->queue, args);
+    rig_wait(rig);
     rig->ops->kda(rig->queue, args);
     return rig_read_bf16(rig, args->out, (size_t)args->batch.token_count * CHANNELS);
 }

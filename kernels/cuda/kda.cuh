@@ -13,6 +13,7 @@ constexpr int HISTORY = KDA_CONV_TAPS - 1;
 constexpr float L2_EPSILON = 1e-6F;
 constexpr float QUERY_SCALE = 0.08838834765F; // DIM^(-1/2)
 constexpr float LOG2_E = 1.442695041F;
+constexpr float LN_2 = 0.6931471806F;
 
 enum part {
     QUERY,

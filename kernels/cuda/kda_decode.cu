@@ -38,7 +38,7 @@ struct workspace {
     gate_block gate_up[GATE_BLOCKS];
     alignas(16) float parts[PARTS][DIM];
     alignas(16) float decay[DIM];
-    alignas(16) float gate[COLUMNS]; // With the norm's gain.
+    alignas(16) float gate[COLUMNS];
     float4 recalled[WARPS][ACROSS];
     float4 read[WARPS][ACROSS];
     alignas(16) float squares[CLUSTER];
@@ -149,9 +149,12 @@ struct head_step {
     int column = rank * space::COLUMNS + own_column;
     int conv_column = part_column(args, min(warp, int(VALUE)), head) + 4 * lane;
     int decay_channel = warp % FIRST_DECAY_WARP * WARP + gate_channel();
-    float bias = args.weights.dt_bias[head * DIM + decay_channel] * LOG2_E;
-    float rate = expf(args.weights.a_log[head]) / LOG2_E;
-    const bf16 *gains = args.weights.o_norm.gain + rank * space::COLUMNS;
+    float bias = args.weights.dt_bias[head * DIM + decay_channel];
+    float a_log = args.weights.a_log[head];
+    uint2 gains = load_as<uint2>(args.weights.o_norm.gain + column);
+    float4 state[space::KEYS];
+    uint2 window[KDA_CONV_TAPS];
+    float beta_logit;
 
     // Each thread fetches what it alone will read, so no barrier follows.
     DEVICE_INLINE void fetch_weights() const {
@@ -165,36 +168,47 @@ struct head_step {
             for (int block = 0; block < space::GATE_BLOCKS; block++) {
                 fetch_gate_block(shared.gate_up[block], weights + block * WARP * DIM);
             }
-            prefetch_line(gains);
         }
-        wait_for_copies();
     }
 
     DEVICE_INLINE float4 *state_row(int slot, int i) const {
-        return reinterpret_cast<float4 *>(slot_matrix(args, slot, head) + (first_key + i) * DIM +
-                                          column);
+        float *first = slot_matrix(args, slot, head) + first_key * DIM + column;
+        return reinterpret_cast<float4 *>(first + i * DIM);
     }
 
-    // Only as far as L2, which stays right if a kernel that is still running changes the slot.
-    DEVICE_INLINE void prefetch_slot(int slot) const {
-        for (int i = 0; i < space::KEYS; i++) {
-            prefetch_line(state_row(slot, i));
+    // L1 is too small to keep enough loads from memory in flight, so a row goes to L2 beforehand.
+    DEVICE_INLINE void prefetch(int token, const row &row) const {
+        if (row.count == 0 || row.slot_in == NO_SLOT) {
+            return;
+        }
+        if (threadIdx.x == THREADS - 1) {
+            bulk_prefetch(slot_matrix(args, row.slot_in, head), KDA_MATRIX_BYTES(1));
         }
         if (warp < PARTS) {
+            prefetch_line(projected_line(args, token) + conv_column);
             for (int age = 0; age < HISTORY; age++) {
-                prefetch_line(slot_history(args, slot, age, conv_column));
+                prefetch_line(slot_history(args, row.slot_in, age, conv_column));
             }
         }
     }
 
-    DEVICE_INLINE void load_state(int slot, float4 (&state)[space::KEYS]) const {
+    DEVICE_INLINE void load_window(int slot) {
+        if (warp < PARTS) {
+#pragma unroll
+            for (int age = 0; age < HISTORY; age++) {
+                window[age] = load_history(args, slot, age, conv_column);
+            }
+        }
+    }
+
+    DEVICE_INLINE void load_state(int slot) {
 #pragma unroll
         for (int i = 0; i < space::KEYS; i++) {
             state[i] = slot == NO_SLOT ? float4{} : __ldcs(state_row(slot, i));
         }
     }
 
-    DEVICE_INLINE void convolve(const convolution &taps, const uint2 *window) const {
+    DEVICE_INLINE void convolve(const convolution &taps) const {
         float y[4];
         taps.apply(window, y);
         float4 part = {y[0], y[1], y[2], y[3]};
@@ -205,7 +219,7 @@ struct head_step {
         reinterpret_cast<float4 *>(shared.parts[warp])[lane] = part;
     }
 
-    DEVICE_INLINE void store_history(int slot, const uint2 *window) const {
+    DEVICE_INLINE void store_history(int slot) const {
 #pragma unroll
         for (int age = 0; age < HISTORY; age++) {
             *slot_history(args, slot, age, conv_column) = window[age + 1];
@@ -222,19 +236,18 @@ struct head_step {
         if (warp == GATE_WARP) {
 #pragma unroll 1
             for (int block = 0; block < space::GATE_BLOCKS; block++) {
-                int channel = block * WARP + gate_channel();
-                float gain = load_bf16(gains + channel);
-                shared.gate[channel] = gain * sigmoid(expand_gate(shared.gate_up[block], low_rank));
+                shared.gate[block * WARP + gate_channel()] =
+                    sigmoid(expand_gate(shared.gate_up[block], low_rank));
             }
         } else {
             float logit = expand_gate(shared.decay_up[warp - FIRST_DECAY_WARP], low_rank);
             // Near 1 this is rounded correctly and exp is not; the error would add up over tokens.
             shared.decay[decay_channel] =
-                1 + expm1f(-rate * softplus_base2(fmaf(logit, LOG2_E, bias)));
+                1 + expm1f(-expf(a_log) * LN_2 * softplus_base2((logit + bias) * LOG2_E));
         }
     }
 
-    DEVICE_INLINE void decay_and_read(float4 (&state)[space::KEYS]) const {
+    DEVICE_INLINE void decay_and_read() {
         float4 recalled = {};
         float4 read = {};
 #pragma unroll
@@ -269,34 +282,33 @@ struct head_step {
     DEVICE_INLINE void store_output(int token, float4 out, float squares) const {
         out = scaled(rsqrtf(squares / DIM + args.weights.o_norm.epsilon), out);
         float4 gate = load_as<float4>(&shared.gate[own_column]);
+        float gain[4];
+        unpack_four(gains, gain);
         *reinterpret_cast<uint2 *>(head_out(args, token, head) + column) =
-            pack_four({out.x * gate.x, out.y * gate.y, out.z * gate.z, out.w * gate.w});
+            pack_four({gain[0] * gate.x * out.x, gain[1] * gate.y * out.y, gain[2] * gate.z * out.z,
+                       gain[3] * gate.w * out.w});
     }
 
-    DEVICE_INLINE void run(int token, const row &row, const convolution &taps) const {
+    DEVICE_INLINE void prepare(int token, const row &row, const convolution &taps) {
         const bf16 *line = projected_line(args, token);
-        float4 state[space::KEYS];
-        load_state(row.slot_in, state);
-        float beta_logit = load_bf16(line + beta_column(args, head));
-        uint2 window[KDA_CONV_TAPS];
+        beta_logit = load_bf16(line + beta_column(args, head));
         if (warp < PARTS) {
-#pragma unroll
-            for (int age = 0; age < HISTORY; age++) {
-                window[age] = load_history(args, row.slot_in, age, conv_column);
-            }
             window[HISTORY] = load_as<uint2>(line + conv_column);
-            convolve(taps, window);
+            convolve(taps);
             if (SPLIT == 1) {
-                store_history(row.slot_out, window);
+                store_history(row.slot_out);
             }
         } else {
             make_gates(line);
         }
+    }
+
+    DEVICE_INLINE void update(int token, const row &row) {
         __syncthreads();
 
         float overlap = warp_sum(dot(load_as<float4>(&shared.parts[QUERY][4 * lane]),
                                      load_as<float4>(&shared.parts[KEY][4 * lane])));
-        decay_and_read(state);
+        decay_and_read();
         __syncthreads();
 
         float4 change = load_as<float4>(&shared.parts[VALUE][column]);
@@ -313,7 +325,7 @@ struct head_step {
             barrier_wait(shared_address(&shared.squares_arrived), 0);
             squares = dot(load_as<float4>(shared.squares), {1, 1, 1, 1});
             if (rank == CLUSTER - 1) {
-                store_history(row.slot_out, window);
+                store_history(row.slot_out);
             }
         }
         if (threadIdx.x < space::ACROSS) {
@@ -339,17 +351,19 @@ __launch_bounds__(THREADS,
         barrier_init(arrived, 1);
         barrier_arrive_expecting(arrived, sizeof step.shared.squares);
     }
-    asm volatile("barrier.cluster.arrive;" ::: "memory");
     row row = args.batch.rows[blockIdx.y];
-    convolution taps(args, step.conv_column);
     step.fetch_weights();
-    if (row.count > 0 && row.slot_in != NO_SLOT) {
-        step.prefetch_slot(row.slot_in);
-    }
+    convolution taps(args, step.conv_column);
+    int slot = row.count > 0 ? row.slot_in : NO_SLOT;
+    step.load_window(slot);
+    step.load_state(slot);
+    wait_for_copies();
+    asm volatile("barrier.cluster.arrive;" ::: "memory");
     asm volatile("barrier.cluster.wait;" ::: "memory");
     wait_for_prior_kernels();
     if (row.count > 0) {
-        step.run(blockIdx.y, row, taps);
+        step.prepare(blockIdx.y, row, taps);
+        step.update(blockIdx.y, row);
     }
 }
 
@@ -360,16 +374,20 @@ __launch_bounds__(THREADS,
     let_next_kernel_start();
     head_step<1> step = {args, block_workspace<1>()};
     row next = args.batch.rows[blockIdx.y];
-    if (next.count > 0 && next.slot_in != NO_SLOT) {
-        step.prefetch_slot(next.slot_in);
-    }
     step.fetch_weights();
+    step.prefetch(blockIdx.y, next);
+    wait_for_copies();
     wait_for_prior_kernels();
     for (int token = blockIdx.y; token < args.batch.decode_rows; token += gridDim.y) {
         row row = next;
-        next = args.batch.rows[min(token + int(gridDim.y), args.batch.decode_rows - 1)];
+        int later = token + gridDim.y;
+        next = later < args.batch.decode_rows ? args.batch.rows[later] : (struct row){};
         if (row.count > 0) {
-            step.run(token, row, convolution(args, step.conv_column));
+            step.load_window(row.slot_in);
+            step.prepare(token, row, convolution(args, step.conv_column));
+            step.load_state(row.slot_in);
+            step.prefetch(later, next);
+            step.update(token, row);
             __syncthreads();
         }
     }

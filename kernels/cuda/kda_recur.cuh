@@ -185,7 +185,10 @@ DEVICE_INLINE void carry_state(const kda_args &args, int head, ring ring,
         for (int i = 0; i < tiles; i++, at.count++) {
             barrier_wait(shared_address(&shared.loaded[at.stage()]), at.parity());
             state.advance(shared.stages[at.stage()], ring.slots[team][i % GROUP_TILES]);
-            barrier_arrive(shared_address(&shared.used[at.stage()]));
+            __syncwarp();
+            if (threadIdx.x % WARP == 0) {
+                barrier_arrive(shared_address(&shared.used[at.stage()]));
+            }
             if (i % GROUP_TILES == GROUP_TILES - 1 || i == tiles - 1) {
                 team = team == TEAMS - 1 ? 0 : team + 1;
             }
@@ -198,7 +201,7 @@ DEVICE_INLINE void run_recurrence(const kda_args &args, int head, ring ring,
                                   recurrence_memory &shared) {
     if (threadIdx.x < STAGES) {
         barrier_init(shared_address(&shared.loaded[threadIdx.x]), 1);
-        barrier_init(shared_address(&shared.used[threadIdx.x]), STATE_THREADS);
+        barrier_init(shared_address(&shared.used[threadIdx.x]), STATE_THREADS / WARP);
         barrier_init(shared_address(&shared.free[threadIdx.x]), 1);
         async_fence();
     }

@@ -125,14 +125,30 @@ static void mixed_log_decays(void **state) {
     kda_trial_check_and_close(&trial);
 }
 
-static void repeated_key(void **state) {
-    struct kda_trial trial = open_trial(state, 1, 192, 1);
+static struct kda_trial repeat_key(void **state, int32_t tokens) {
+    struct kda_trial trial = open_trial(state, 1, tokens, 1);
     set_log_decay(&trial, -1e-4);
     set_beta_logits(&trial, 0, SURE_LOGIT);
     for (int32_t token = 1; token < trial.shape.tokens; token++) {
         memcpy(kda_trial_line(&trial, token) + KEYS, trial.projected + KEYS, DIM * sizeof(bf16));
     }
-    prefill(&trial, row_of(trial.shape.tokens, NO_SLOT, 0));
+    prefill(&trial, row_of(tokens, NO_SLOT, 0));
+    return trial;
+}
+
+static void repeated_key(void **state) {
+    struct kda_trial trial = repeat_key(state, 64);
+    kda_trial_check_and_close(&trial);
+}
+
+// Rounding decayed keys to bf16 makes them differ a little, and as no other key ever overwrites
+// what goes astray, it adds up like a random walk: at most 2^-9 / sqrt(3) a token, in the mean.
+static void repeated_key_for_several_chunks(void **state) {
+    enum {
+        TOKENS = 192
+    };
+    struct kda_trial trial = repeat_key(state, TOKENS);
+    trial.cuda_bound = 0x1p-9 * sqrt(TOKENS / 3.0);
     kda_trial_check_and_close(&trial);
 }
 
@@ -299,6 +315,7 @@ int main(int argc, char **argv) {
         ON_BOTH(small_mixed_batch),
         ON_BOTH(mixed_log_decays),
         ON_BOTH(repeated_key),
+        ON_BOTH(repeated_key_for_several_chunks),
         ON_BOTH(huge_and_tiny_activations),
         ON_BOTH(decay_without_writes),
         ON_CUDA(slow_decay_over_a_million_tokens),
