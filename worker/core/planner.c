@@ -147,7 +147,8 @@ static void add_row(struct builder *builder, struct seq *seq, int32_t count) {
     *row = (struct step_row){
         .seq = seq,
         .count = count,
-        .scored_count = scored_end > seq->scored ? scored_end - seq->position : 0,
+        .scored_count =
+            scored_end > MAX(seq->scored, seq->position) ? scored_end - seq->position : 0,
         .draws = end >= seq->token_count && end < seq_limit(scheduler, seq),
         .reads = seq->base,
     };
