@@ -18,7 +18,8 @@ struct moe_pick {
 
 // Up to CHUNK_TOKENS tokens of one expert.
 struct alignas(16) moe_chunk {
-    int32_t expert;
+    int16_t expert;
+    bool alone; // The expert has no other chunk.
     int32_t first_rank;
     int32_t first_line;
     int32_t count;
@@ -51,6 +52,11 @@ bool moe_few(struct queue *queue, const moe_args &args);
 void moe_route(struct queue *queue, const moe_args &args, const moe_scratch &scratch);
 void moe_grouped(struct queue *queue, const moe_args &args, const moe_scratch &scratch);
 
+// Through a shuffle, so that the compiler knows that branches on it do not diverge.
+DEVICE_INLINE int warp_index() {
+    return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+}
+
 DEVICE_INLINE bool is_padding(const batch &batch, int token) {
     return token < batch.decode_rows && batch.rows[token].count == 0;
 }
@@ -81,47 +87,71 @@ DEVICE_INLINE uint32_t ordered_key(float value) {
     return isnan(value) ? 1 : bits ^ (int32_t(bits) < 0 ? 0xffffffff : 0x80000000);
 }
 
-// A warp chooses one token's experts. Entry i of a lane belongs to expert 32 i + lane. Returns a
-// bit for each entry that was chosen, and turns the scores into weights.
+// With ties the threshold lets too many through. This drops the worst, the highest expert first.
 template <int ENTRIES>
-DEVICE_INLINE uint32_t choose_experts(const moe_shape &shape, float (&scores)[ENTRIES],
+DEVICE_INLINE uint32_t drop_surplus(const uint32_t (&keys)[ENTRIES], uint32_t chosen, int surplus) {
+#pragma unroll 1
+    for (; surplus > 0; surplus--) {
+        uint32_t worst_key = UINT32_MAX;
+        int worst = -1;
+#pragma unroll
+        for (int i = 0; i < ENTRIES; i++) {
+            if ((chosen >> i & 1) != 0 && keys[i] <= worst_key) {
+                worst_key = keys[i];
+                worst = i * WARP + int(threadIdx.x % WARP);
+            }
+        }
+        bool trails = worst_key == __reduce_min_sync(ALL_LANES, worst_key);
+        worst = __reduce_max_sync(ALL_LANES, trails ? worst : -1);
+        chosen ^= uint32_t(worst % WARP == threadIdx.x % WARP) << worst / WARP;
+    }
+    return chosen;
+}
+
+// A warp chooses one token's experts. Entry i of a lane belongs to expert 32 i + lane. Returns a
+// bit for each entry that was chosen.
+template <int ENTRIES>
+DEVICE_INLINE uint32_t choose_experts(const moe_shape &shape, const float (&scores)[ENTRIES],
                                       const float (&biases)[ENTRIES]) {
-    constexpr float RENORMALIZE_EPSILON = 1e-20F;
     int lane = threadIdx.x % WARP;
     uint32_t keys[ENTRIES];
 #pragma unroll
     for (int i = 0; i < ENTRIES; i++) {
         keys[i] = i * WARP + lane < shape.experts ? ordered_key(scores[i] + biases[i]) : 0;
     }
-    uint32_t chosen = 0;
+    // Each round lowers the threshold to the next key. Keys at or above it wrap round to large
+    // gaps.
+    uint32_t threshold = UINT32_MAX;
+#pragma unroll 1
     for (int pick = 0; pick < shape.experts_per_token; pick++) {
-        uint32_t best_key = keys[0];
-        uint32_t best = lane;
+        uint32_t gap = threshold - 1;
 #pragma unroll
-        for (int i = 1; i < ENTRIES; i++) {
-            best = keys[i] > best_key ? i * WARP + lane : best;
-            best_key = max(best_key, keys[i]);
+        for (uint32_t key : keys) {
+            gap = min(gap, threshold - 1 - key);
         }
-        bool leads = best_key == __reduce_max_sync(ALL_LANES, best_key);
-        uint32_t winner = __reduce_min_sync(ALL_LANES, leads ? best : UINT32_MAX);
-#pragma unroll
-        for (int i = 0; i < ENTRIES; i++) {
-            keys[i] = winner == i * WARP + lane ? 0 : keys[i];
-        }
-        chosen |= uint32_t(winner == best) << (best / WARP);
+        threshold = max(threshold - 1 - __reduce_min_sync(ALL_LANES, gap), 1U);
     }
+    uint32_t chosen = 0;
+#pragma unroll
+    for (int i = 0; i < ENTRIES; i++) {
+        chosen |= keys[i] >= threshold ? 1U << i : 0;
+    }
+    int count = __reduce_add_sync(ALL_LANES, __popc(chosen));
+    return drop_surplus(keys, chosen, count - shape.experts_per_token);
+}
+
+// What turns a chosen expert's score into its weight.
+template <int ENTRIES>
+DEVICE_INLINE float weight_factor(const moe_shape &shape, const float (&scores)[ENTRIES],
+                                  uint32_t chosen) {
+    constexpr float RENORMALIZE_EPSILON = 1e-20F;
     float total = 0;
 #pragma unroll
     for (int i = 0; i < ENTRIES; i++) {
         total += (chosen >> i & 1) != 0 ? scores[i] : 0;
     }
-    float divisor = shape.renormalize ? warp_sum(total) + RENORMALIZE_EPSILON : 1;
-    float factor = shape.routed_scale / divisor;
-#pragma unroll
-    for (int i = 0; i < ENTRIES; i++) {
-        scores[i] *= factor;
-    }
-    return chosen;
+    total = warp_sum(total) + RENORMALIZE_EPSILON;
+    return shape.renormalize ? __fdividef(shape.routed_scale, total) : shape.routed_scale;
 }
 
 // Bytes 2 HALF and 2 HALF + 1 of `packed`, from E4M3 to bf16, exactly. Hopper has no instruction
@@ -144,6 +174,11 @@ DEVICE_INLINE uint32_t load_acquire(const uint32_t *word) {
 
 DEVICE_INLINE void add_release(uint32_t *word, uint32_t value) {
     asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+// Counts as one of the barrier's arrivals, once this thread's cp.async copies have landed.
+DEVICE_INLINE void arrive_after_copies(uint32_t barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // A place in a ring of stages, with the parity of its barriers' current phase.

@@ -45,6 +45,7 @@ struct tile {
     int32_t first_line;
     int32_t count;
     int32_t depth;
+    bool alone;
     bool input_ready;
     int32_t sources[CHUNK_TOKENS]; // The line of the input that each token is read from.
 };
@@ -106,6 +107,7 @@ DEVICE_INLINE void draw_tile(const grouped_args &args, int chunk_count, tile &ti
         tile.first_feature = ticket % tiles * (down ? DOWN_FEATURES : GATE_UP_FEATURES);
         tile.first_line = chunk.first_line;
         tile.count = chunk.count;
+        tile.alone = chunk.alone;
         tile.depth = down ? args.width : args.hidden;
         tile.input_ready = !down || load_acquire(&scratch.tiles_done[index]) == gate_up_tiles;
     }
@@ -142,10 +144,10 @@ DEVICE_INLINE void for_each_tile(shared_memory<Weight> &shared, Work work) {
 }
 
 DEVICE_INLINE void load_slab(uint32_t to, const CUtensorMap *map, int depth, int feature, int group,
-                             uint32_t barrier) {
+                             uint32_t barrier, uint64_t policy) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".L2::cache_hint [%0], [%1, {%2, 0, %3, %4}], [%5], %6;" ::"r"(to),
-                 "l"(map), "r"(depth), "r"(feature), "r"(group), "r"(barrier), "l"(EVICT_FIRST)
+                 "l"(map), "r"(depth), "r"(feature), "r"(group), "r"(barrier), "l"(policy)
                  : "memory");
 }
 
@@ -160,6 +162,7 @@ DEVICE_INLINE void load_weights(const grouped_args &args, shared_memory<Weight> 
                                : (tile.expert * 2 * args.width + tile.first_feature) / 16;
         int second_slab_group = down ? 0 : args.width / 16;
         int second_slab_feature = down ? 2 : 0;
+        uint64_t policy = tile.alone ? EVICT_FIRST : EVICT_NORMAL;
         for (int depth = 0, end = tile.depth; depth < end; depth += STAGE_DEPTH) {
             auto &slabs = shared.stages[at.stage].slabs;
             uint32_t filled = shared_address(&shared.filled[at.stage]);
@@ -168,7 +171,8 @@ DEVICE_INLINE void load_weights(const grouped_args &args, shared_memory<Weight> 
 #pragma unroll
             for (int slab = 0; slab < SLABS; slab++) {
                 load_slab(shared_address(slabs[slab]), map, depth, slab % 2 * second_slab_feature,
-                          first_group + slab / 2 * 4 + slab % 2 * second_slab_group, filled);
+                          first_group + slab / 2 * 4 + slab % 2 * second_slab_group, filled,
+                          policy);
             }
             at.advance(shared.STAGES);
         }
@@ -218,9 +222,7 @@ DEVICE_INLINE void gather_lines(const grouped_args &args, shared_memory<Weight> 
                 copy_piece(to + pass * PASS_LINES * LINE_BYTES, from + offsets[pass],
                            pass * PASS_LINES + line < count);
             }
-            asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
-                             shared_address(&shared.filled[at.stage]))
-                         : "memory");
+            arrive_after_copies(shared_address(&shared.filled[at.stage]));
             at.advance(shared.STAGES);
         }
     });

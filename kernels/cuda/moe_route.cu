@@ -60,11 +60,12 @@ DEVICE_INLINE void pick_experts(const moe_shape &shape, const float *logits,
         scores[i] = sigmoid(logits[min(i * WARP + lane, shape.experts - 1)]);
     }
     uint32_t chosen = choose_experts(shape, scores, biases);
+    float factor = weight_factor(shape, scores, chosen);
 #pragma unroll
     for (int i = 0; i < ENTRIES; i++) {
         uint32_t lanes = __ballot_sync(ALL_LANES, chosen >> i & 1);
         if ((chosen >> i & 1) != 0) {
-            picks[__popc(lanes & ((1U << lane) - 1))] = {i * WARP + lane, 0, scores[i]};
+            picks[__popc(lanes & ((1U << lane) - 1))] = {i * WARP + lane, 0, scores[i] * factor};
         }
         picks += __popc(lanes);
     }
@@ -128,7 +129,8 @@ DEVICE_INLINE void cut_into_chunks(const moe_args &args, const moe_scratch &scra
         int longer_chunks = steps % chunks;
         for (int i = 0, rank = 0; i < chunks; i++) {
             int size = min((least_steps + (i < longer_chunks)) * CHUNK_STEP, count - rank);
-            scratch.chunks[first_chunk + i] = {expert, rank, first_line + rank, size};
+            scratch.chunks[first_chunk + i] = {int16_t(expert), chunks == 1, rank,
+                                               first_line + rank, size};
             scratch.tiles_done[first_chunk + i] = 0;
             rank += size;
         }
