@@ -9,7 +9,7 @@ set(DELTAD_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,u
 include(cmake/toolchain.cmake)
 include(cmake/targets.cmake)
 
-foreach(part common proto kernels worker daemon)
+foreach(part common proto kernels worker daemon deploy)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt)
     add_subdirectory(${part})
   endif()
