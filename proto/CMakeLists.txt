@@ -32,9 +32,14 @@ add_custom_command(OUTPUT ${bindings}
   DEPENDS ${adapted_protos})
 
 # What reflection serves, and what the tests build their clients from.
+file(READ grpc/reflection/v1/reflection.proto source)
+string(REPLACE "reflection.v1;" "reflection.v1alpha;" source "${source}")
+set(alpha grpc/reflection/v1alpha/reflection.proto)
+file(CONFIGURE OUTPUT ${CMAKE_CURRENT_BINARY_DIR}/derived/${alpha} CONTENT "@source@" @ONLY)
 set(DELTAD_DESCRIPTORS ${PROJECT_BINARY_DIR}/descriptors.pb CACHE INTERNAL "")
 add_custom_command(OUTPUT ${DELTAD_DESCRIPTORS}
-  COMMAND ${PROTOC} -I . --include_imports --descriptor_set_out=${DELTAD_DESCRIPTORS} ${protos}
+  COMMAND ${PROTOC} -I . -I ${CMAKE_CURRENT_BINARY_DIR}/derived --include_imports
+    --descriptor_set_out=${DELTAD_DESCRIPTORS} ${protos} ${alpha}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   DEPENDS ${protos})
 

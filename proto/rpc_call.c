@@ -14,11 +14,11 @@
 
 static const struct rpc_handlers no_handlers;
 
-static void drop_outgoing_head(struct rpc_call *call) {
+static struct rpc_outgoing *dequeue(struct rpc_call *call) {
     struct rpc_outgoing *head = STAILQ_FIRST(&call->outgoing);
     STAILQ_REMOVE_HEAD(&call->outgoing, link);
-    grpc_byte_buffer_destroy(head->buffer);
-    free(head);
+    call->queued_bytes -= sizeof *head + head->bytes;
+    return head;
 }
 
 static void free_if_idle(struct rpc_call *call) {
@@ -26,7 +26,7 @@ static void free_if_idle(struct rpc_call *call) {
         return;
     }
     while (!STAILQ_EMPTY(&call->outgoing)) {
-        drop_outgoing_head(call);
+        free(dequeue(call));
     }
     for (size_t i = 0; call->metadata_values != NULL && i < call->metadata.count; i++) {
         free(call->metadata_values[i]);
@@ -135,11 +135,14 @@ static void write_next(struct rpc_call *call) {
         ops[count++] = (grpc_op){.op = GRPC_OP_SEND_INITIAL_METADATA};
     }
     if (head != NULL) {
-        call->queued_bytes -= grpc_byte_buffer_length(head->buffer);
-        ops[count++] =
-            (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = head->buffer};
+        grpc_slice slice =
+            grpc_slice_new_with_user_data(head->data, head->bytes, free, dequeue(call));
+        call->in_flight = grpc_raw_byte_buffer_create(&slice, 1);
+        grpc_slice_unref(slice);
+        ops[count++] = (grpc_op){.op = GRPC_OP_SEND_MESSAGE,
+                                 .data.send_message.send_message = call->in_flight};
     }
-    if (call->ending && (head == NULL || STAILQ_NEXT(head, link) == NULL)) {
+    if (call->ending && STAILQ_EMPTY(&call->outgoing)) {
         call->writes_ended = true;
         ops[count++] = ending_op(call);
     }
@@ -151,9 +154,8 @@ static void on_written(void *op) {
     struct rpc_call *call = ((struct rpc_op *)op)->owner;
     call->writing = false;
     call->writes_ended = call->writes_ended || !call->write_op.ok;
-    if (!STAILQ_EMPTY(&call->outgoing)) {
-        drop_outgoing_head(call);
-    }
+    grpc_byte_buffer_destroy(call->in_flight);
+    call->in_flight = NULL;
     write_next(call);
     if (!call->writing && !call->writes_ended && !call->released &&
         call->handlers->on_drained != NULL) {
@@ -167,13 +169,10 @@ void rpc_call_enqueue(struct rpc_call *call, const ProtobufCMessage *message) {
         return;
     }
     size_t bytes = protobuf_c_message_get_packed_size(message);
-    grpc_slice slice = grpc_slice_malloc(bytes);
-    protobuf_c_message_pack(message, GRPC_SLICE_START_PTR(slice));
-    struct rpc_outgoing *outgoing = alloc_array(1, sizeof *outgoing);
-    outgoing->buffer = grpc_raw_byte_buffer_create(&slice, 1);
-    grpc_slice_unref(slice);
+    struct rpc_outgoing *outgoing = alloc_resize(NULL, 1, sizeof *outgoing + bytes);
+    outgoing->bytes = protobuf_c_message_pack(message, outgoing->data);
     STAILQ_INSERT_TAIL(&call->outgoing, outgoing, link);
-    call->queued_bytes += bytes;
+    call->queued_bytes += sizeof *outgoing + bytes;
 }
 
 void rpc_call_send(struct rpc_call *call, const ProtobufCMessage *message) {

@@ -27,7 +27,8 @@ struct rpc_op {
 
 struct rpc_outgoing {
     STAILQ_ENTRY(rpc_outgoing) link;
-    grpc_byte_buffer *buffer;
+    size_t bytes;
+    uint8_t data[];
 };
 
 struct rpc_call {
@@ -56,7 +57,8 @@ struct rpc_call {
     bool reads_ended;
 
     struct rpc_op write_op;
-    STAILQ_HEAD(, rpc_outgoing) outgoing; // Its head is in flight while `writing`.
+    STAILQ_HEAD(, rpc_outgoing) outgoing;
+    grpc_byte_buffer *in_flight;
     size_t queued_bytes;
     bool writing;
     bool metadata_sent;
