@@ -47,13 +47,15 @@ void service_abort(struct service *service) {
     struct error cause;
     error_set(&cause, STATUS_UNAVAILABLE, "the server is shutting down");
     requests_abort(service, &cause);
-    offload_destroy(service->offload);
-    service->offload = NULL;
+    if (service->offload != NULL) {
+        offload_destroy(service->offload);
+        service->offload = NULL;
+    }
     mailbox_flush(service->mailbox);
 }
 
 void service_destroy(struct service *service) {
-    mailbox_flush(service->mailbox);
+    service_abort(service);
     cluster_destroy(service->cluster);
     mailbox_destroy(service->mailbox);
     id_map_release(&service->jobs);

@@ -30,5 +30,5 @@ bool service_is_busy(const struct service *service);
 // Outside the loop's callbacks: ends every request with an error, and finishes offloaded work.
 void service_abort(struct service *service);
 
-// After service_abort, and after the fronts are gone.
+// After the HTTP front is gone, and before rpc_destroy.
 void service_destroy(struct service *service);

@@ -169,6 +169,8 @@ struct worker_view cluster_worker(const struct cluster *cluster, size_t index) {
         .member = coordinator_member(cluster->core, link->id),
         .refused = link->refused,
         .trouble = link->trouble.message,
+        .findings = link->findings,
+        .finding_count = link->finding_count,
     };
 }
 

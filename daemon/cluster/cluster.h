@@ -36,12 +36,19 @@ const struct coordinator *cluster_core(const struct cluster *cluster);
 // Stays true once a decode worker has joined and every other address has had its chance.
 bool cluster_has_started(const struct cluster *cluster);
 
+struct worker_finding {
+    bool is_problem;
+    char *detail;
+};
+
 struct worker_view {
     uint64_t id;
     const char *address;
     const struct member_view *member; // NULL unless it has joined.
     bool refused;
     const char *trouble; // Why it has not.
+    const struct worker_finding *findings;
+    size_t finding_count;
 };
 
 size_t cluster_size(const struct cluster *cluster);

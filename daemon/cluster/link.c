@@ -13,8 +13,7 @@
 #define REFUSED_BACKOFF_NS (2 * NS_PER_S)
 
 static void set_timer(struct link *link, int64_t delay_ns) {
-    event_add(link->timer,
-                &(struct timeval){delay_ns / NS_PER_S, delay_ns % NS_PER_S / NS_PER_US});
+    event_add(link->timer, &(struct timeval){delay_ns / NS_PER_S, delay_ns % NS_PER_S / NS_PER_US});
 }
 
 static void answer(struct link *link, uint64_t id, const Deltad__Worker__ContextReply *reply) {
@@ -39,6 +38,9 @@ static void hang_up(struct link *link) {
         link->channel = NULL;
     }
     link->joined = false;
+    while (link->finding_count > 0) {
+        free(link->findings[--link->finding_count].detail);
+    }
     coordinator_leave(cluster_feed(link->cluster), clock_now_ns(), link->id);
     Deltad__Worker__ContextReply reply = DELTAD__WORKER__CONTEXT_REPLY__INIT;
     reply.status = STATUS_UNAVAILABLE;
@@ -77,10 +79,13 @@ void link_break(struct link *link, const struct error *cause) {
     link->backoff_ns = MIN(2 * link->backoff_ns, LONGEST_BACKOFF_NS);
 }
 
-static void note_joining(struct link *link) {
+static void note_joining(struct link *link, const Deltad__Worker__Hello *hello) {
     const struct member_view *member = coordinator_member(link->cluster->core, link->id);
-    if (member == NULL) {
-        return;
+    link->findings = alloc_resize(link->findings, hello->n_findings, sizeof *link->findings);
+    link->finding_count = hello->n_findings;
+    for (size_t i = 0; i < hello->n_findings; i++) {
+        link->findings[i] = (struct worker_finding){hello->findings[i]->is_problem,
+                                                    alloc_string(hello->findings[i]->message)};
     }
     link->joined = true;
     link->tried = true;
@@ -101,12 +106,12 @@ static void on_events(void *context, const ProtobufCMessage *message) {
         link_break(link, &error);
         return;
     }
-    if (!link->joined) {
-        note_joining(link);
-    }
     for (size_t i = 0; i < events->n_events; i++) {
-        if (events->events[i]->kind_case == DELTAD__WORKER__EVENT__KIND_CONTEXT_REPLY) {
-            answer(link, events->events[i]->id, events->events[i]->context_reply);
+        const Deltad__Worker__Event *event = events->events[i];
+        if (event->kind_case == DELTAD__WORKER__EVENT__KIND_HELLO) {
+            note_joining(link, event->hello);
+        } else if (event->kind_case == DELTAD__WORKER__EVENT__KIND_CONTEXT_REPLY) {
+            answer(link, event->id, event->context_reply);
         }
     }
     cluster_act(cluster);
@@ -172,6 +177,7 @@ struct link *link_create(struct cluster *cluster, const char *address) {
 void link_destroy(struct link *link) {
     hang_up(link);
     event_free(link->timer);
+    free(link->findings);
     free(link->address);
     free(link);
 }

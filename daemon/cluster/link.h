@@ -22,6 +22,8 @@ struct link {
     bool joined;
     bool refused;
     struct error trouble;
+    struct worker_finding *findings;
+    size_t finding_count;
     struct rpc_channel *channel; // Both NULL between attempts.
     struct rpc_call *call;
     struct event *timer; // The next attempt, or the end of patience for a greeting.

@@ -9,6 +9,7 @@
 #include "daemon/grpc/services.h"
 #include "proto/deltad/v1/admin.pb-c.h"
 
+// Release it with forget().
 static Deltad__V1__Worker describe(struct worker_view worker) {
     Deltad__V1__Worker message = DELTAD__V1__WORKER__INIT;
     message.address = (char *)worker.address;
@@ -29,7 +30,22 @@ static Deltad__V1__Worker describe(struct worker_view worker) {
     message.total_pages = member->hello.pages;
     message.used_pages = member->load.used_pages;
     message.page_tokens = member->hello.page_tokens;
+    message.n_findings = worker.finding_count;
+    message.findings = alloc_array(worker.finding_count, sizeof(Deltad__V1__Finding *));
+    for (size_t i = 0; i < worker.finding_count; i++) {
+        Deltad__V1__Finding finding = DELTAD__V1__FINDING__INIT;
+        finding.is_problem = worker.findings[i].is_problem;
+        finding.detail = worker.findings[i].detail;
+        message.findings[i] = alloc_copy(&finding, 1, sizeof finding);
+    }
     return message;
+}
+
+static void forget(Deltad__V1__Worker *message) {
+    for (size_t i = 0; i < message->n_findings; i++) {
+        free(message->findings[i]);
+    }
+    free(message->findings);
 }
 
 static void list_workers(void *service, struct rpc_call *call, const ProtobufCMessage *request) {
@@ -50,6 +66,9 @@ static void list_workers(void *service, struct rpc_call *call, const ProtobufCMe
         }
     }
     rpc_call_reply(call, &reply.base);
+    for (size_t i = 0; i < count; i++) {
+        forget(&items[i]);
+    }
     free(reply.workers);
     free(reply.absent);
     free(items);

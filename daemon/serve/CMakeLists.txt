@@ -1,0 +1,2 @@
+deltad_library(daemon_serve daemon_grpc daemon_http daemon_vllm)
+deltad_program(deltad daemon_serve)

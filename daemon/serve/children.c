@@ -1,0 +1,230 @@
+#include "daemon/serve/children.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "common/address.h"
+#include "common/alloc.h"
+#include "common/log.h"
+#include "daemon/serve/spawn.h"
+
+#define RESTART_DELAY_NS NS_PER_S // Times the starts that have failed in a row.
+#define HUNG_NS (60 * NS_PER_S)
+#define STOP_NS (20 * NS_PER_S)
+#define STOP_POLL_NS (5 * NS_PER_MS)
+
+enum {
+    MOST_FAILED_STARTS = 5,
+    LONGEST_PARENT_BYTES = 64, // A socket's whole path has room for 107.
+};
+
+struct child {
+    const char *role;
+    const char *address;
+    struct words command;
+    pid_t pid;       // 0 while it does not run.
+    int64_t seen_ns; // When it last answered; 0 until this process has joined.
+    int32_t failed_starts;
+    int64_t start_ns;
+};
+
+struct children {
+    char *folder;
+    struct words addresses;
+    struct child *items;
+    size_t count;
+    int64_t reviewed_ns;
+};
+
+static enum status make_folder(struct children *children, struct error *error) {
+    const char *parent = getenv("TMPDIR");
+    if (parent == NULL || parent[0] != '/' || strlen(parent) > LONGEST_PARENT_BYTES) {
+        parent = "/tmp";
+    }
+    char *folder = alloc_printf("%s/deltad-XXXXXX", parent);
+    if (mkdtemp(folder) == NULL) {
+        error_set(error, STATUS_FAILED_PRECONDITION,
+                  "cannot make a folder for the workers' sockets in %s: %s; set TMPDIR", parent,
+                  strerror(errno));
+        free(folder);
+        return error->status;
+    }
+    children->folder = folder;
+    return STATUS_OK;
+}
+
+static enum status add_child(struct children *children, const struct serve_options *options,
+                             const struct layout *layout, const struct devices *devices,
+                             struct error *error) {
+    int32_t index = (int32_t)children->count++;
+    struct child *child = &children->items[index];
+    bool prefills = index < layout->prefill;
+    child->role = prefills ? "prefill" : layout->prefill > 0 ? "decode" : "both";
+    words_add(&children->addresses, alloc_printf("unix:%s/%s-%d", children->folder, child->role,
+                                                 prefills ? index : index - layout->prefill));
+    child->address = children->addresses.items[index];
+    struct words *command = &child->command;
+    if (spawn_command(&options->worker_flags, command, error) != STATUS_OK) {
+        return error->status;
+    }
+    words_add(command, alloc_printf("--role=%s", child->role));
+    words_add(command, alloc_printf("--listen=%s", child->address));
+    if (devices->gpus) {
+        words_add(command, alloc_printf("--gpu=%d", layout_device(devices, index)));
+        words_add(command,
+                  alloc_printf("--gpu-memory-utilization=%g",
+                               options->memory_share / layout_sharers(layout, devices, index)));
+    }
+    return STATUS_OK;
+}
+
+enum status children_create(const struct serve_options *options, struct children **created,
+                            struct error *error) {
+    struct devices devices;
+    struct layout layout = {(int32_t)options->prefill, (int32_t)options->decode};
+    if (spawn_probe(&options->worker_flags, &devices, error) != STATUS_OK ||
+        layout_fit(&layout, &devices, options->memory_share, error) != STATUS_OK) {
+        return error->status;
+    }
+    size_t count = (size_t)layout.prefill + layout.decode;
+    struct children *children = alloc_array(1, sizeof *children);
+    children->items = alloc_array(count, sizeof *children->items);
+    enum status status = make_folder(children, error);
+    while (status == STATUS_OK && children->count < count) {
+        status = add_child(children, options, &layout, &devices, error);
+    }
+    if (status != STATUS_OK) {
+        children_destroy(children);
+        return status;
+    }
+    if (devices.gpus) {
+        log_info("local workers: %d prefill and %d decode, on %d GPU(s)", layout.prefill,
+                 layout.decode, devices.count);
+    } else {
+        log_info("local workers: %d prefill and %d decode, on the CPU", layout.prefill,
+                 layout.decode);
+    }
+    *created = children;
+    return STATUS_OK;
+}
+
+const struct words *children_addresses(const struct children *children) {
+    return &children->addresses;
+}
+
+static bool answers(const struct child *child, const struct cluster *cluster) {
+    for (size_t i = 0; i < cluster_size(cluster); i++) {
+        const struct member_view *member = cluster_worker(cluster, i).member;
+        if (member != NULL && member->hello.pid == child->pid) {
+            return member->in_service || member->load.draining;
+        }
+    }
+    return false;
+}
+
+static enum status note_end(struct child *child, int wait_status, bool started,
+                            struct error *error) {
+    char *end = spawn_describe_end(wait_status);
+    enum status status = STATUS_OK;
+    child->failed_starts = child->seen_ns != 0 ? 0 : child->failed_starts + 1;
+    if (!started) {
+        status = error_set(error, STATUS_UNAVAILABLE, "the %s worker failed to start: it %s%s",
+                           child->role, end,
+                           WIFEXITED(wait_status) ? ", for the cause logged above" : "");
+    } else if (child->failed_starts >= MOST_FAILED_STARTS) {
+        log_error("worker %s %s; giving it up after %d failed starts", child->address, end,
+                  child->failed_starts);
+    } else {
+        log_write(wait_status == 0 ? LOG_INFO : LOG_WARNING, "worker %s %s; starting it again",
+                  child->address, end);
+    }
+    free(end);
+    child->pid = 0;
+    child->seen_ns = 0;
+    child->start_ns = clock_now_ns() + child->failed_starts * RESTART_DELAY_NS;
+    return status;
+}
+
+static enum status review(struct child *child, const struct cluster *cluster, int64_t paused_ns,
+                          struct error *error) {
+    int64_t now_ns = clock_now_ns();
+    child->seen_ns += child->seen_ns != 0 ? paused_ns : 0;
+    if (child->pid != 0 && answers(child, cluster)) {
+        child->seen_ns = now_ns;
+    } else if (child->seen_ns != 0 && now_ns - child->seen_ns > HUNG_NS) {
+        log_warning("worker %s hangs; killing it", child->address);
+        kill(child->pid, SIGKILL);
+        child->seen_ns = now_ns;
+    }
+    int wait_status;
+    if (child->pid != 0 && waitpid(child->pid, &wait_status, WNOHANG) == child->pid &&
+        note_end(child, wait_status, cluster_has_started(cluster), error) != STATUS_OK) {
+        return error->status;
+    }
+    if (child->pid == 0 && child->failed_starts < MOST_FAILED_STARTS &&
+        clock_now_ns() >= child->start_ns) {
+        return spawn_start(&child->command, STDOUT_FILENO, &child->pid, error);
+    }
+    return STATUS_OK;
+}
+
+enum status children_review(struct children *children, struct cluster *cluster,
+                            struct error *error) {
+    // Time during which we were stopped ourselves, as by Ctrl-Z, is held against no child.
+    int64_t gap_ns = clock_now_ns() - children->reviewed_ns;
+    children->reviewed_ns += gap_ns;
+    bool any_left = false;
+    bool any_coming = false;
+    for (size_t i = 0; i < children->count; i++) {
+        struct child *child = &children->items[i];
+        if (review(child, cluster, gap_ns > NS_PER_S ? gap_ns : 0, error) != STATUS_OK) {
+            return error->status;
+        }
+        bool left = child->failed_starts < MOST_FAILED_STARTS;
+        any_left = any_left || left;
+        any_coming = any_coming || (left && child->seen_ns == 0);
+    }
+    coordinator_expect_worker(cluster_feed(cluster), any_coming);
+    return any_left ? STATUS_OK
+                    : error_set(error, STATUS_UNAVAILABLE,
+                                "no worker can be started again, for the causes logged above");
+}
+
+static void await_end(const struct child *child, int64_t deadline_ns) {
+    while (waitpid(child->pid, NULL, WNOHANG) == 0) {
+        if (clock_now_ns() > deadline_ns) {
+            kill(child->pid, SIGKILL);
+        }
+        nanosleep(&(struct timespec){.tv_nsec = STOP_POLL_NS}, NULL);
+    }
+}
+
+void children_destroy(struct children *children) {
+    for (size_t i = 0; i < children->count; i++) {
+        const struct child *child = &children->items[i];
+        if (child->pid != 0) {
+            // One that is still loading has nothing to lose.
+            kill(child->pid, child->seen_ns != 0 ? SIGTERM : SIGKILL);
+            kill(child->pid, SIGCONT);
+        }
+    }
+    int64_t deadline_ns = clock_now_ns() + STOP_NS;
+    for (size_t i = 0; i < children->count; i++) {
+        struct child *child = &children->items[i];
+        if (child->pid != 0) {
+            await_end(child, deadline_ns);
+        }
+        unlink(address_unix_path(child->address));
+        words_release(&child->command);
+    }
+    if (children->folder != NULL) {
+        rmdir(children->folder);
+    }
+    words_release(&children->addresses);
+    free(children->folder);
+    free(children->items);
+    free(children);
+}
