@@ -1,0 +1,123 @@
+"""Starts the real programs, and checks at the end that none of them crashed or leaked."""
+
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+from client import PATIENCE_S, Client, wait_until
+
+SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:|Assertion .* failed")
+
+
+class Process:
+    def __init__(self, command: list, log_path: Path, **options):
+        self.log_path = log_path
+        with log_path.open("wb") as log:
+            self.process = subprocess.Popen(
+                list(map(str, command)), stdin=subprocess.DEVNULL, stdout=log, stderr=log, **options
+            )
+        self.pid = self.process.pid
+
+    @property
+    def log(self) -> str:
+        return self.log_path.read_text(errors="replace")
+
+    def wait_for_log(self, pattern: str) -> re.Match:
+        def search():
+            ended = self.process.poll() is not None
+            found = re.search(pattern, self.log)
+            assert found or not ended, f"it ended before it logged {pattern!r}:\n{self.log}"
+            return found
+
+        return wait_until(search, f"the log line {pattern!r}")
+
+    def signal(self, number: int) -> None:
+        self.process.send_signal(number)
+
+    def wait(self) -> int:
+        return self.process.wait(PATIENCE_S)
+
+    def stop(self) -> int:
+        self.signal(signal.SIGTERM)
+        self.signal(signal.SIGCONT)
+        try:
+            return self.wait()
+        finally:
+            self.process.kill()
+
+
+class Worker(Process):
+    @property
+    def address(self) -> str:
+        """Waits until it is ready."""
+        return self.wait_for_log(r"ready: \w+ worker on ([^\s\",]+)")[1]
+
+
+class Server(Process, Client):
+    def __init__(self, build: Path, command: list, log_path: Path, **options):
+        Process.__init__(self, command, log_path, **options)
+        self.build = build
+        self.channel = None
+
+    def connect(self, credentials=None) -> None:
+        found = self.wait_for_log(r"listening: gRPC on (\S+) and HTTP on ([^\s\"]+)")
+        url = f"{'https' if credentials else 'http'}://{found[2]}"
+        Client.__init__(self, self.build, found[1], url, credentials)
+
+    def wait_until_ready(self) -> None:
+        self.wait_for_log("ready: serving")
+
+    def stop(self) -> int:
+        if self.channel:
+            self.channel.close()
+        return super().stop()
+
+
+class Launcher:
+    """Later flags override the ones that it sets."""
+
+    def __init__(self, build: Path, device: str, model: Path, logs: Path):
+        self.build = build
+        self.model = model
+        self.logs = logs
+        self.processes: list[Process] = []
+        # Many workers share one GPU here, so none may take most of it.
+        self.worker_flags = [f"--device={device}"] + ["--cache-bytes=2G"] * (device == "cuda")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for process in sorted(self.processes, key=lambda each: isinstance(each, Worker)):
+            process.stop()
+        for process in self.processes:
+            print(f"---- {process.log_path}\n{process.log[-6000:]}")
+        for process in self.processes:
+            assert not SANITIZER_REPORT.search(process.log), process.log[-6000:]
+
+    def next_log(self, name: str) -> Path:
+        return self.logs / f"{len(self.processes)}-{name}.log"
+
+    def worker(self, role: str, *flags, model=None, program=None, **options) -> Worker:
+        command = [program or self.build / "bin/deltad-worker", f"--model={model or self.model}"]
+        command += [f"--role={role}", "--listen=127.0.0.1:0", *self.worker_flags, *flags]
+        self.processes.append(Worker(command, self.next_log(role), **options))
+        return self.processes[-1]
+
+    def start(self, *flags, model=None, workers=(), **options) -> Server:
+        """Runs `deltad serve` with local workers, or with `workers`: processes or addresses."""
+        command = [self.build / "bin/deltad", "serve", f"--model={model or self.model}"]
+        command += ["--grpc=127.0.0.1:0", "--http=127.0.0.1:0", "--worker-timeout=60"]
+        addresses = ",".join(getattr(worker, "address", worker) for worker in workers)
+        command += [f"--workers={addresses}"] if workers else self.worker_flags
+        server = Server(self.build, [*command, *flags], self.next_log("deltad"), **options)
+        self.processes.append(server)
+        return server
+
+    def serve(self, *flags, credentials=None, **options) -> Server:
+        """The same, and waits until it serves."""
+        server = self.start(*flags, **options)
+        server.connect(credentials)
+        server.wait_until_ready()
+        return server

@@ -1,0 +1,37 @@
+from pathlib import Path
+
+import checkpoint
+import make_checkpoint
+import pytest
+from cluster import Launcher
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory) -> Path:
+    """A narrow seeded checkpoint, with 1,024 tokens."""
+    folder = tmp_path_factory.mktemp("model")
+    make_checkpoint.make(folder, checkpoint.Shape(max_length=32768))
+    return folder
+
+
+def launcher(scope: str):
+    @pytest.fixture(scope=scope)
+    def fixture(build, device, model, tmp_path_factory):
+        with Launcher(build, device, model, tmp_path_factory.mktemp("logs")) as launch:
+            yield launch
+
+    return fixture
+
+
+# What these start is stopped with the test, the module or the session.
+launch = launcher("function")
+module_launch = launcher("module")
+session_launch = launcher("session")
+
+
+@pytest.fixture(scope="session")
+def cluster(session_launch):
+    """Shared by all tests that harm no process. Every prompt crosses between its two workers."""
+    return session_launch.serve(
+        "--prefill=1", "--decode=1", "--disaggregate-above=0", "--served-model-name=test"
+    )
