@@ -9,10 +9,12 @@ set -euo pipefail
 build_packages=(
     build-essential
     cmake
+    file
     ninja-build
     pkg-config
     protobuf-c-compiler
     protobuf-compiler
+    python3-numpy
     libevent-dev
     libgrpc-dev
     libibverbs-dev

@@ -6,6 +6,7 @@
 #include "daemon/ctl/commands.h"
 #include "daemon/ctl/input.h"
 #include "daemon/ctl/output.h"
+#include "daemon/ctl/prompt.h"
 #include "daemon/ctl/sampling.h"
 #include "daemon/ctl/stream.h"
 
@@ -20,7 +21,7 @@ struct chat {
 
 static void remember(struct chat *chat, const char *role, struct text_span content) {
     Deltad__V1__GenerateRequest *request = &chat->request;
-    Deltad__V1__ChatMessage message = stream_message(role, content);
+    Deltad__V1__ChatMessage message = prompt_message(role, content);
     request->messages = alloc_reserve(request->messages, &chat->capacity, request->n_messages + 1,
                                       sizeof(Deltad__V1__ChatMessage *));
     request->messages[request->n_messages++] =

@@ -8,10 +8,7 @@
 
 #include "common/alloc.h"
 #include "common/arith.h"
-#include "common/clock.h"
 #include "daemon/ctl/input.h"
-
-#define CALL_TIMEOUT_NS (30 * NS_PER_S)
 
 enum status client_parse(struct client *client, struct command command, int *argc, char **argv,
                          struct error *error) {
@@ -169,7 +166,7 @@ enum status client_call(struct client *client, const char *path, const ProtobufC
                              .path = full_path,
                              .request = request,
                              .reply = reply_type,
-                             .timeout_ns = CALL_TIMEOUT_NS,
+                             .timeout_ns = client->timeout_ns,
                              .handlers = &handlers,
                              .context = &unary,
                          });

@@ -4,14 +4,13 @@
 #include "common/flags.h"
 #include "proto/rpc.h"
 
-#define CLIENT_DEFAULT_SERVER "127.0.0.1:50051"
-
 struct client {
     const char *server;
     const char *key;
     const char *key_file;
     const char *authority;
     const char *server_name;
+    int64_t timeout_ns; // For client_call; 0 is none.
 
     struct event_base *base;
     struct rpc *rpc;

@@ -1,50 +1,24 @@
 #include <stdlib.h>
-#include <string.h>
 
-#include "common/arith.h"
+#include "common/clock.h"
 #include "daemon/ctl/commands.h"
 #include "daemon/ctl/output.h"
 
-static const struct {
-    const char *name;
-    command_fn *run;
-} commands[] = {
-    {"generate", command_generate}, {"chat", command_chat},   {"workers", command_workers},
-    {"drain", command_drain},       {"bench", command_bench},
+static const struct subcommand subcommands[] = {
+    {"generate", command_generate, "Stream the answer to one prompt"},
+    {"chat", command_chat, "Hold a conversation"},
+    {"context", command_context, "Keep, fork, save and restore a prompt's state"},
+    {"workers", command_workers, "List the workers and their load"},
+    {"drain", command_drain, "Take a worker out of service"},
+    {"bench", command_bench, "Measure latency and throughput under load"},
+    {"doctor", command_doctor, "Check how state moves between the workers"},
+    {0},
 };
 
-static enum status run(struct client *client, int argc, char **argv, struct error *error) {
-    struct command command = {
-        .usage = "deltactl [options] COMMAND [options]",
-        .summary = "Talks to a deltad coordinator. Each command has its own --help.\n"
-                   "\n"
-                   "  generate  Stream the answer to one prompt\n"
-                   "  chat      Hold a conversation\n"
-                   "  workers   List the workers and their load\n"
-                   "  drain     Take a worker out of service\n"
-                   "  bench     Measure latency and throughput under load",
-        .most_operands = argc,
-        .stop_at_operand = true,
-    };
-    if (client_parse(client, command, &argc, argv, error) != STATUS_OK) {
-        return error->status;
-    }
-    if (argc < 2) {
-        return error_set(error, STATUS_INVALID_ARGUMENT, "name a command; see deltactl --help");
-    }
-    for (size_t i = 0; i < COUNT_OF(commands); i++) {
-        if (strcmp(argv[1], commands[i].name) == 0) {
-            return commands[i].run(client, argc - 1, argv + 1, error);
-        }
-    }
-    return error_set(error, STATUS_INVALID_ARGUMENT,
-                     "there is no command '%s'; see deltactl --help", argv[1]);
-}
-
 int main(int argc, char **argv) {
-    struct client client = {.server = CLIENT_DEFAULT_SERVER};
+    struct client client = {.server = "127.0.0.1:50051", .timeout_ns = 30 * NS_PER_S};
     struct error error;
-    enum status status = run(&client, argc, argv, &error);
+    enum status status = commands_dispatch("deltactl", subcommands, &client, argc, argv, &error);
     if (status == STATUS_OK && (fflush(stdout) != 0 || ferror(stdout))) {
         status = error_set(&error, STATUS_DATA_LOSS, "cannot write to standard output");
     }

@@ -130,3 +130,9 @@ void output_json(FILE *stream, const json_t *value) {
     json_dumpf(value, stream, JSON_INDENT(2) | JSON_REAL_PRECISION(JSON_DIGITS));
     fputc('\n', stream);
 }
+
+void output_field(const ProtobufCMessage *message, const char *name) {
+    json_t *object = output_message_json(message);
+    output_json(stdout, json_object_get(object, name));
+    json_decref(object);
+}

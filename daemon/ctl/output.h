@@ -19,3 +19,6 @@ __attribute__((format(printf, 2, 3))) void output_line(FILE *stream, const char 
 json_t *output_message_json(const ProtobufCMessage *message);
 
 void output_json(FILE *stream, const json_t *value);
+
+// One field of a message, as JSON on standard output.
+void output_field(const ProtobufCMessage *message, const char *name);

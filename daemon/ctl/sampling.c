@@ -38,6 +38,7 @@ void sampling_init(struct sampling *sampling, struct flag flags[SAMPLING_FLAG_CO
         {"stop", "TEXT", "End the answer before this text; may be repeated",
          .list = &sampling->stop},
         {"ignore-eos", NULL, "Go on past the model's own end", .toggle = &sampling->ignore_eos},
+        {"context", "NAME", "A kept context that comes first", .string = &sampling->context},
     };
     memcpy(flags, table, sizeof(table));
 }
@@ -70,6 +71,7 @@ void sampling_apply(struct sampling *sampling, Deltad__V1__GenerateRequest *requ
     request->presence_penalty = (float)sampling->presence_penalty;
     request->frequency_penalty = (float)sampling->frequency_penalty;
     request->ignore_eos = sampling->ignore_eos;
+    request->context = (char *)sampling->context;
 
     sampling->stop_data = alloc_array(sampling->stop.count, sizeof(*sampling->stop_data));
     for (size_t i = 0; i < sampling->stop.count; i++) {

@@ -5,7 +5,7 @@
 #include "proto/deltad/v1/inference.pb-c.h"
 
 enum {
-    SAMPLING_FLAG_COUNT = 12
+    SAMPLING_FLAG_COUNT = 13
 };
 
 // A negative number leaves the choice to the server.
@@ -22,6 +22,7 @@ struct sampling {
     int64_t seed;
     struct flag_list stop;
     bool ignore_eos;
+    const char *context;
 
     ProtobufCBinaryData *stop_data;
 };

@@ -22,13 +22,6 @@ struct running {
     struct error result;
 };
 
-Deltad__V1__ChatMessage stream_message(const char *role, struct text_span content) {
-    Deltad__V1__ChatMessage message = DELTAD__V1__CHAT_MESSAGE__INIT;
-    message.role = (char *)role;
-    message.content = (ProtobufCBinaryData){content.bytes, (uint8_t *)content.data};
-    return message;
-}
-
 static void draw_bar(struct running *running, const Deltad__V1__Progress *progress) {
     uint64_t total = MAX(progress->prompt_tokens, 1U);
     uint64_t done = MIN(progress->done_tokens, total);

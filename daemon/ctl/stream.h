@@ -17,9 +17,6 @@ struct stream {
     Deltad__V1__GenerateResponse *last; // After a success: it has the usage and the timings.
 };
 
-// Borrows both strings.
-Deltad__V1__ChatMessage stream_message(const char *role, struct text_span content);
-
 // Ctrl-C cancels the call, which then yields STATUS_CANCELLED.
 enum status stream_run(struct stream *stream, struct client *client,
                        Deltad__V1__GenerateRequest *request, struct error *error);

@@ -39,6 +39,11 @@ static void print_table(const Deltad__V1__ListWorkersResponse *list) {
             output_line(stdout, "  %s", worker->detail);
         }
     }
+    for (size_t i = 0; i < list->n_absent; i++) {
+        const Deltad__V1__Worker *worker = list->absent[i];
+        output_line(stdout, "%s has not joined (%s) %s", worker->address, worker->state,
+                    worker->detail);
+    }
 }
 
 enum status command_workers(struct client *client, int argc, char **argv, struct error *error) {
@@ -57,12 +62,7 @@ enum status command_workers(struct client *client, int argc, char **argv, struct
         return error->status;
     }
     if (json) {
-        json_t *array = json_array();
-        for (size_t i = 0; i < list->n_workers; i++) {
-            json_array_append_new(array, output_message_json(&list->workers[i]->base));
-        }
-        output_json(stdout, array);
-        json_decref(array);
+        output_field(&list->base, "workers");
     } else {
         print_table(list);
     }

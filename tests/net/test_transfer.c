@@ -308,9 +308,13 @@ static int forbid_reading_other_processes(void **state) {
            prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program);
 }
 
-// An argument picks the groups whose names start with it. "rdma" needs a device, and runs only so.
+// Arguments pick the routes that start with the first, and the tests that match the second. "rdma"
+// needs a device, and runs only when named.
 int main(int argc, char **argv) {
     source_main(argc, argv);
+    if (argc > 2) {
+        cmocka_set_test_filter(argv[2]);
+    }
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(scattered_pages_land_in_pools_of_another_size),
         cmocka_unit_test(concurrent_pulls_each_end_once_whether_cancelled_or_not),

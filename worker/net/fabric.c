@@ -31,8 +31,8 @@ static ucs_log_func_rc_t forward_log(const char *file, unsigned line, const char
     }
     char message[ERROR_MESSAGE_BYTES];
     vsnprintf(message, sizeof(message), format, arguments);
-    // It remarks on missing transports that we only asked it to leave out, and at exit on its own
-    // replies to a reader that died.
+    // It remarks on allowed transports that it lacks, and at exit on its own replies to a reader
+    // that died.
     bool is_noise = strstr(message, "not available, please use") != NULL ||
                     strstr(message, "was not returned to mpool") != NULL;
     log_write(is_noise ? LOG_DEBUG : LOG_WARNING, "UCX: %s", message);
@@ -155,9 +155,19 @@ static char *list_transports(const struct fabric *fabric) {
         return alloc_string("tcp");
     }
     bool use_cuda = config->device->kind == DEVICE_CUDA && !config->always_stage;
-    return alloc_printf("^tcp%s%s%s", fabric->port == NULL ? ",ib" : "",
-                        config->transport == NET_RDMA ? ",sm,cuda_ipc" : "",
-                        use_cuda ? "" : ",cuda");
+    bool within_host = config->transport == NET_AUTO;
+    return alloc_printf("self%s%s%s%s", fabric->port != NULL ? ",rc" : "", within_host ? ",sm" : "",
+                        use_cuda ? ",cuda_copy" : "", use_cuda && within_host ? ",cuda_ipc" : "");
+}
+
+// Over RDMA, UCX 1.13 with keepalives on aborts when an endpoint fails before its peer has
+// answered.
+static bool keepalive_is_safe(const struct fabric *fabric) {
+    unsigned major;
+    unsigned minor;
+    unsigned release;
+    ucp_get_version(&major, &minor, &release);
+    return fabric->port == NULL || major > 1 || minor > 13;
 }
 
 static ucs_status_t open_context(struct fabric *fabric) {
@@ -172,6 +182,9 @@ static ucs_status_t open_context(struct fabric *fabric) {
     const char *network = fabric->port != NULL ? fabric->port->name : fabric->config.interface;
     if (status == UCS_OK && network != NULL) {
         status = ucp_config_modify(settings, "NET_DEVICES", network);
+    }
+    if (status == UCS_OK && !keepalive_is_safe(fabric)) {
+        status = ucp_config_modify(settings, "KEEPALIVE_INTERVAL", "inf");
     }
     ucp_params_t parameters = {
         .field_mask = UCP_PARAM_FIELD_FEATURES,

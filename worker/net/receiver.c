@@ -104,7 +104,7 @@ void receiver_cancel(struct receiver *receiver, uint64_t pull_id) {
     struct source *source;
     LIST_FOREACH(source, &receiver->sources, others) {
         struct pull *pull;
-        TAILQ_FOREACH(pull, &source->pulls, order) {
+        TAILQ_FOREACH (pull, &source->pulls, order) {
             if (pull->id == pull_id && pull->done != NULL && pull_has_more(pull)) {
                 error_set(&pull->result.error, STATUS_CANCELLED, "the pull was cancelled");
             }
@@ -132,7 +132,7 @@ static bool window_has_room(const struct source *source) {
 // Pulls take turns, so that a short prompt does not wait behind a long one.
 static struct pull *next_turn(struct source *source) {
     struct pull *pull;
-    TAILQ_FOREACH(pull, &source->pulls, order) {
+    TAILQ_FOREACH (pull, &source->pulls, order) {
         if (pull_has_more(pull)) {
             TAILQ_REMOVE(&source->pulls, pull, order);
             TAILQ_INSERT_TAIL(&source->pulls, pull, order);
