@@ -271,13 +271,13 @@ def write_index(folder: Path, shards: dict[str, list[Tensor]]) -> None:
     _write_json(folder / "model.safetensors.index.json", index)
 
 
-def encode(tensor: Tensor, values: NDArray[np.generic]) -> bytes:
+def encode(tensor: Tensor, values: NDArray[np.generic]) -> memoryview:
     """`values` are float32 for a BF16 tensor, or else already as wide as the tensor's type."""
     if values.itemsize == TYPE_BYTES[tensor.dtype]:
-        return values.tobytes()
+        return np.ascontiguousarray(values).data
     bits = values.view(np.uint32)
     rounded = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) >> 16
-    return rounded.astype(np.uint16).tobytes()
+    return rounded.astype(np.uint16).data
 
 
 def write_weights(

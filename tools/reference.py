@@ -14,9 +14,13 @@ ANSWER_TOKENS = 6
 ALTERNATIVES = 3
 
 
-def load(folder: Path, dtype: torch.dtype) -> torch.nn.Module:
+def load(folder: Path, dtype: torch.dtype, device: str = "cpu") -> torch.nn.Module:
     loaded: Any = KimiLinearForCausalLM.from_pretrained(
-        folder, dtype=dtype, experts_implementation="eager", output_loading_info=True
+        folder,
+        dtype=dtype,
+        device_map=None if device == "cpu" else device,
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     model: torch.nn.Module = loaded[0]
     report = loaded[1]

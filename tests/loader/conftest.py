@@ -1,5 +1,4 @@
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -27,5 +26,5 @@ class Loader:
 
 
 @pytest.fixture(scope="session")
-def loader(request):
-    return Loader(Path(request.config.getoption("--build")).resolve() / "tests/bin/load_model")
+def loader(build):
+    return Loader(build / "tests/bin/load_model")
