@@ -242,6 +242,48 @@ static bool memory_may_return(const struct scheduler *scheduler) {
     return !TAILQ_EMPTY(&scheduler->copies);
 }
 
+// It was booked and has been resumed, so another worker is holding state for it.
+static bool is_owed(const struct seq *seq) {
+    return seq->booked && !seq->run->awaiting && !seq->started;
+}
+
+// Bookings wait for a prefill worker, whose memory may be held for a sequence that waits here. So
+// if nothing else will free memory, the youngest booking gives way, and is booked again later.
+static void break_circle(struct scheduler *scheduler) {
+    struct seq *youngest = NULL;
+    struct seq *seq = NULL;
+    TAILQ_FOREACH (seq, &scheduler->seqs, link) {
+        if (is_active(seq, STAGE_RECEIVING) && seq->run->awaiting) {
+            youngest = seq;
+        } else if (seq->stage == STAGE_RECEIVING || seq->stage == STAGE_RUNNING) {
+            return;
+        }
+    }
+    if (youngest != NULL && TAILQ_EMPTY(&scheduler->copies)) {
+        youngest->goal = GOAL_WAIT;
+    }
+}
+
+// Returns whether all of them that could be admitted were.
+static bool admit_in_order(struct scheduler *scheduler, bool owed) {
+    struct seq *seq = NULL;
+    TAILQ_FOREACH (seq, &scheduler->seqs, link) {
+        if (!is_active(seq, STAGE_WAITING) || is_owed(seq) != owed ||
+            admit(scheduler, seq) != VERDICT_NO_ROOM) {
+            continue;
+        }
+        if (memory_may_return(scheduler)) {
+            return false;
+        }
+        struct error error;
+        error_set(&error, STATUS_RESOURCE_EXHAUSTED,
+                  "kept contexts leave no room for a sequence of %d tokens; delete some",
+                  seq->token_count);
+        seq_fail(scheduler, seq, &error);
+    }
+    return true;
+}
+
 void seqs_admit(struct scheduler *scheduler) {
     struct seq *seq = NULL;
     TAILQ_FOREACH (seq, &scheduler->seqs, link) {
@@ -254,17 +296,9 @@ void seqs_admit(struct scheduler *scheduler) {
     if (!grow(scheduler)) {
         return;
     }
-    TAILQ_FOREACH (seq, &scheduler->seqs, link) {
-        if (!is_active(seq, STAGE_WAITING) || admit(scheduler, seq) != VERDICT_NO_ROOM) {
-            continue;
-        }
-        if (memory_may_return(scheduler)) {
-            return;
-        }
-        struct error error;
-        error_set(&error, STATUS_RESOURCE_EXHAUSTED,
-                  "kept contexts leave no room for a sequence of %d tokens; delete some",
-                  seq->token_count);
-        seq_fail(scheduler, seq, &error);
+    if (admit_in_order(scheduler, true)) {
+        admit_in_order(scheduler, false);
+    } else {
+        break_circle(scheduler);
     }
 }

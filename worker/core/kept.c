@@ -103,7 +103,14 @@ void kept_add(struct scheduler *scheduler, struct run *run, struct replica *repl
         .expires_ns = keep_ns == 0 ? SCHEDULER_NEVER : scheduler->now_ns + keep_ns,
     };
     run->users++;
-    scheduler_drop(scheduler, run->request.keep);
+    struct kept *replaced = find(scheduler, run->request.keep);
+    if (replaced != NULL) {
+        // A second attempt at the same context must not look like its deletion.
+        if (replaced->replica != replica) {
+            kept_announce(scheduler, replaced, REPORT_DROPPED, 0);
+        }
+        discard(scheduler, replaced);
+    }
     TAILQ_INSERT_TAIL(&scheduler->kept, kept, link);
     kept_announce(scheduler, kept, REPORT_KEPT, 0);
 }
