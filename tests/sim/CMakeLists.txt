@@ -1,0 +1,1 @@
+deltad_tests(sim worker_agent daemon_wire)
