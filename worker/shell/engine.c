@@ -53,7 +53,9 @@ static enum status load_model(struct engine *engine, const struct worker_options
     }
     if (status == STATUS_OK) {
         log_info("running on %s", engine->device->name);
-        struct weights_options source = {.folder = folder, .synthetic = options->synthetic_weights};
+        struct weights_options source = {.folder = folder,
+                                         .synthetic = options->synthetic_weights,
+                                         .fp8_experts = options->quantization == QUANTIZATION_FP8};
         status = weights_load(engine->device, &engine->config, source, &engine->weights, error);
     }
     free(folder);

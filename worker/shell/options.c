@@ -9,6 +9,7 @@
 const char *const worker_roles[] = {"both", "prefill", "decode", NULL};
 
 static const char *const devices[] = {"auto", "cpu", "cuda", NULL};
+static const char *const quantizations[] = {"none", "fp8", NULL};
 static const char *const transports[] = {"auto", "rdma", "tcp", NULL};
 
 static const double MOST_BYTES = 1e15;
@@ -50,6 +51,8 @@ static enum status parse(int argc, char **argv, struct worker_options *to, struc
         {"gpu", "N", "Which GPU.", .integer = &to->gpu, .most = 1023},
         {"synthetic-weights", NULL, "Seeded weights from config.json alone, for benchmarks.",
          .toggle = &to->synthetic_weights},
+        {"quantization", NULL, "fp8 converts the experts as they load.",
+         .choice = &to->quantization, .choices = quantizations},
         {"max-model-len", "TOKENS", "The longest sequence. Default: the model's, if it fits.",
          .integer = &to->context_tokens, .least = 2, .most = 1 << 28},
         {"max-num-seqs", "N", "Sequences that run at once. Default: 256, or 64 on the CPU.",

@@ -7,6 +7,11 @@
 #include "common/status.h"
 #include "proto/rpc.h"
 
+enum quantization {
+    QUANTIZATION_NONE,
+    QUANTIZATION_FP8,
+};
+
 // A negative number stands for a default that depends on the device or the model.
 struct worker_options {
     const char *model;
@@ -17,6 +22,7 @@ struct worker_options {
     int device; // enum device_kind
     int64_t gpu;
     bool synthetic_weights;
+    int quantization; // enum quantization
 
     int64_t context_tokens;
     int64_t sequences;

@@ -18,6 +18,7 @@ static enum status weight_bytes(const struct worker_options *options, uint64_t *
     free(folder);
     if (status == STATUS_OK) {
         struct weights *weights = alloc_array(1, sizeof *weights);
+        weights->fp8_experts = options->quantization == QUANTIZATION_FP8;
         struct catalog catalog = {0};
         catalog_build(&catalog, &config, weights);
         *bytes = catalog.bytes;
