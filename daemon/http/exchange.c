@@ -333,6 +333,10 @@ size_t exchange_unread_bytes(const struct exchange *exchange) {
     return evbuffer_get_length(exchange->events);
 }
 
+bool exchange_is_blocked(const struct exchange *exchange) {
+    return poll(&(struct pollfd){.fd = socket_of(exchange), .events = POLLOUT}, 1, 0) == 0;
+}
+
 void exchange_end_stream(struct exchange *exchange) {
     exchange->on_gone = NULL;
     exchange->ended = true;

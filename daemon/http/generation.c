@@ -64,6 +64,14 @@ static void release(void *argument) {
     free(generation);
 }
 
+// A burst of tokens that we have had no turn to write is not held against the client.
+static bool is_far_behind(const struct generation *generation) {
+    size_t unread_bytes = exchange_unread_bytes(generation->exchange);
+    size_t echo_bytes = 2 * generation->gathered_bytes; // Escapes make it grow.
+    return unread_bytes > LIMIT_UNREAD_BYTES + echo_bytes &&
+           (unread_bytes > LIMIT_REPLY_BYTES || exchange_is_blocked(generation->exchange));
+}
+
 // Ends the generation, and returns false, if it holds more than a client may make it hold.
 static bool check_memory(struct generation *generation) {
     struct error error;
@@ -71,8 +79,7 @@ static bool check_memory(struct generation *generation) {
         error_set(&error, STATUS_INVALID_ARGUMENT,
                   "the reply would be past the limit of %d bytes; stream it, or ask for less",
                   LIMIT_REPLY_BYTES);
-    } else if (exchange_unread_bytes(generation->exchange) >
-               LIMIT_UNREAD_BYTES + 2 * generation->gathered_bytes) { // Escapes make it grow.
+    } else if (is_far_behind(generation)) {
         error_set(&error, STATUS_RESOURCE_EXHAUSTED,
                   "the client left more than the limit of %d bytes unread", LIMIT_UNREAD_BYTES);
     } else {

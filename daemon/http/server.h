@@ -51,4 +51,5 @@ void exchange_fail(struct exchange *exchange, unsigned code, const struct error 
 void exchange_begin_stream(struct exchange *exchange);
 void exchange_send(struct exchange *exchange, struct text_span text);
 size_t exchange_unread_bytes(const struct exchange *exchange);
+bool exchange_is_blocked(const struct exchange *exchange); // The socket takes no more for now.
 void exchange_end_stream(struct exchange *exchange);

@@ -4,6 +4,7 @@ import checkpoint
 import make_checkpoint
 import pytest
 from cluster import Launcher
+from scripted import CONTEXT_TOKENS, ScriptedWorker
 
 
 @pytest.fixture(scope="session")
@@ -35,3 +36,20 @@ def cluster(session_launch):
     return session_launch.serve(
         "--prefill=1", "--decode=1", "--disaggregate-above=0", "--served-model-name=test"
     )
+
+
+@pytest.fixture(scope="session")
+def scripted_cluster(build, model, session_launch):
+    worker = ScriptedWorker(build, model)
+    flags = ["--served-model-name=test", f"--max-model-len={CONTEXT_TOKENS}"]
+    server = session_launch.serve(*flags, workers=[worker])
+    server.worker = worker
+    yield server
+    worker.server.stop(0)
+
+
+@pytest.fixture
+def scripted(scripted_cluster):
+    """A coordinator whose one `worker` is a ScriptedWorker."""
+    scripted_cluster.worker.reset()
+    return scripted_cluster
