@@ -39,5 +39,11 @@ BOTH_SIDES float seeded_weight(uint64_t bits, unsigned quarter, float mean, floa
 // where the large noise that picks rare tokens comes from.
 BOTH_SIDES float gumbel_noise(uint64_t bits) {
     float uniform = fminf((float)(bits | 1) * 0x1p-64F, 0x1.fffffep-1F);
+#ifdef __CUDA_ARCH__
+    // The fast logarithm has no relative accuracy near 1, where a short series has.
+    float series = uniform * (1 + uniform * (0.5F + uniform * (1 / 3.0F + uniform * 0.25F)));
+    return -__logf(uniform < 0x1p-5F ? series : -__logf(1 - uniform));
+#else
     return -logf(-log1pf(-uniform));
+#endif
 }

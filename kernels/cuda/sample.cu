@@ -19,6 +19,7 @@ namespace cg = cooperative_groups;
 
 constexpr int BLOCKS = 8;
 constexpr int THREADS = 1024;
+constexpr int LOADS = 10;
 constexpr int RADIX_BITS = 8;
 constexpr int BINS = 1 << RADIX_BITS;
 constexpr float STEPS_PER_NAT = 0x1p27F; // Distances saturate at 32, a ratio of 1e-14.
@@ -60,7 +61,7 @@ struct team {
 
     template <typename Visit>
     DEVICE_INLINE void each(Visit visit) const {
-#pragma unroll 5
+#pragma unroll LOADS
         for (int i = threadIdx.x; i < share; i += THREADS) {
             visit(i, first_token + i);
         }
@@ -174,7 +175,8 @@ DEVICE_INLINE uint32_t cut_off(team &team, const float *nats, uint32_t limit, ui
 // `nats` arrives as penalised logits, and becomes log-probabilities relative to the best token.
 DEVICE_INLINE int draw(team &team, float *nats, float best_logit, const sample_job &job) {
     const sampling &sampling = job.sampling;
-    team.each([&](int i, int) { nats[i] = (nats[i] - best_logit) / sampling.temperature; });
+    float coldness = fminf(1 / sampling.temperature, FLT_MAX);
+    team.each([&](int i, int) { nats[i] = (nats[i] - best_logit) * coldness; });
     uint32_t limit = sampling.min_p > 0 ? distance_of(logf(sampling.min_p)) : FARTHEST;
     if (sampling.top_k > 0) {
         limit = cut_off(team, nats, limit, sampling.top_k, [](float) { return 1U; });
@@ -207,25 +209,40 @@ static __global__ void __launch_bounds__(THREADS) sample_kernel(sample_args args
     team team = {shared, int(cluster.block_rank()) * share, share};
     bool leads = cluster.thread_rank() == 0;
     cluster.sync(); // A block must be running before another writes to it.
-    wait_for_prior_kernels();
     const sample_job job = args.jobs[index];
-    if (job.lane == PADDING_JOB) {
-        return;
-    }
     const float *logits = args.logits + size_t(index) * args.vocab;
     token_state *states = args.token_states + size_t(max(job.lane, 0)) * args.vocab;
     sample_result &result = args.results[index];
+    if (threadIdx.x == 0 && job.lane >= 0) {
+        bulk_prefetch(states + team.first_token, share * sizeof *states);
+    }
+    wait_for_prior_kernels();
+    if (job.lane == PADDING_JOB) {
+        return;
+    }
 
     ranked likeliest = 0;
     ranked favourite = 0;
-    team.each([&](int i, int token) {
-        float logit = logits[token];
-        likeliest = max(likeliest, rank(logit, token));
-        if (job.lane != SCORE_ONLY) {
-            penalized[i] = penalized_logit(logit, states[token], &job);
-            favourite = max(favourite, rank(penalized[i], token));
+    // Loads go ahead of the branches in the penalties, which would otherwise serialise them.
+    for (int first = threadIdx.x; first < share; first += LOADS * THREADS) {
+        float raw[LOADS];
+        token_state known[LOADS];
+#pragma unroll
+        for (int k = 0; k < LOADS; k++) {
+            int token = team.first_token + min(first + k * THREADS, share - 1);
+            raw[k] = logits[token];
+            known[k] = job.lane >= 0 ? states[token] : token_state{};
         }
-    });
+#pragma unroll
+        for (int k = 0; k < LOADS; k++) {
+            int i = first + k * THREADS;
+            if (i < share) {
+                penalized[i] = penalized_logit(raw[k], known[k], &job);
+                likeliest = max(likeliest, rank(raw[k], team.first_token + i));
+                favourite = max(favourite, rank(penalized[i], team.first_token + i));
+            }
+        }
+    }
     likeliest = team.best(likeliest);
     float peak = ranked_value(likeliest);
     float mass = 0;
