@@ -1,18 +1,36 @@
 """A plain grpcio client. Its messages come from the descriptors that the build wrote."""
 
 import functools
+import random
 import re
+import threading
 import time
 import urllib.request
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
+import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 PATIENCE_S = 120  # Only a failing test waits this long.
 STOP, LENGTH, TOOL_CALLS = 1, 2, 3
 SERVING, NOT_SERVING = 1, 2
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+def prompt_of(length: int, seed: int = 0) -> list[int]:
+    """Ordinary tokens of the seeded checkpoint."""
+    return random.Random(seed).choices(range(768), k=length)
+
+
+@contextmanager
+def refused(code: str, cause: str):
+    with pytest.raises(grpc.RpcError) as caught:
+        yield
+    assert caught.value.code().name == code, caught.value
+    assert re.search(cause, caught.value.details()), caught.value
 
 
 def wait_until(condition, what: str):
@@ -74,6 +92,37 @@ class Answer:
         return self.replies[-1].timings
 
 
+class Reader(Answer):
+    """An answer that grows in the background."""
+
+    def __init__(self, call):
+        super().__init__([])
+        self.call = call
+        self.error = None
+        self.thread = threading.Thread(target=self.read, daemon=True)
+        self.thread.start()
+
+    def read(self) -> None:
+        try:
+            for reply in self.call:
+                self.replies.append(reply)
+        except grpc.RpcError as error:
+            self.error = error
+
+    def wait_for_more(self, count: int) -> None:
+        goal = len(self.replies) + count
+        wait_until(lambda: len(self.replies) >= goal or not self.thread.is_alive(), "replies")
+        assert len(self.replies) >= goal, self.error
+
+    def wait(self) -> "Reader":
+        self.thread.join()
+        return self
+
+    def cancel(self) -> "Reader":
+        self.call.cancel()
+        return self.wait()
+
+
 class Client:
     def __init__(self, build: Path, address: str, http: str = "", credentials=None):
         self.pool = load_descriptors(build)
@@ -106,6 +155,9 @@ class Client:
 
     def generate(self, **fields) -> Answer:
         return Answer(list(self.stream(**fields)))
+
+    def begin(self, **fields) -> Reader:
+        return Reader(self.stream(**fields))
 
     def is_serving(self) -> bool:
         return self.call("grpc.health.v1.Health/Check").status == SERVING

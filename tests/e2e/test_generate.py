@@ -1,17 +1,11 @@
 """Generation through a prefill and a decode worker, with a plain grpcio client."""
 
-import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from client import LENGTH, STOP
+from client import GREEDY, LENGTH, STOP, prompt_of
 
 END_OF_TURN = 770
-GREEDY = {"temperature": 0, "ignore_eos": True}
-
-
-def prompt_of(length: int, seed: int = 0) -> list[int]:
-    return random.Random(seed).choices(range(768), k=length)
 
 
 @pytest.fixture(scope="module")

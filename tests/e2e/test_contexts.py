@@ -1,0 +1,170 @@
+"""The prefix cache as a client sees it, and kept contexts."""
+
+import signal
+
+import checkpoint
+import make_checkpoint
+import pytest
+from client import GREEDY, prompt_of, refused, wait_until
+
+DOCUMENT = prompt_of(700)
+ASKING = {"max_tokens": 6, "logprobs": 0, **GREEDY}
+
+
+@pytest.fixture(scope="module")
+def cold(module_launch):
+    return module_launch.serve("--prefill=0", "--no-enable-prefix-caching")
+
+
+def assert_as_cold(cold, answer, prompt: list[int], least_cached: int) -> None:
+    expected = cold.generate(token_ids=prompt, **ASKING)
+    assert answer.usage.prompt_tokens == len(prompt)
+    assert answer.usage.cached_tokens >= least_cached and expected.usage.cached_tokens == 0
+    assert answer.tokens == expected.tokens
+    assert answer.logprobs == pytest.approx(expected.logprobs, abs=0.1)
+
+
+def ask(cold, server, name: str, tokens: list[int], **options) -> None:
+    answer = server.generate(context=name, token_ids=[5, 6, 7], **ASKING, **options)
+    assert_as_cold(cold, answer, [*tokens, 5, 6, 7], len(tokens) - 1)
+
+
+def listed(server, **options) -> dict:
+    return {each.name: each for each in server.call("Contexts/List", **options).contexts}
+
+
+@pytest.mark.parametrize("threshold", [0, 100])
+def test_later_turns_go_to_the_cache_and_move_only_what_is_new(launch, cold, threshold):
+    server = launch.serve("--prefill=2", "--decode=2", f"--disaggregate-above={threshold}")
+    prompt = prompt_of(1500)
+    first = previous = server.generate(token_ids=prompt, **ASKING)
+    for turn in range(3):
+        known = len(prompt) + len(previous.tokens) - 1
+        prompt = prompt + previous.tokens + prompt_of(20, turn + 1)
+        server.wait_until_idle()
+        previous = server.generate(token_ids=prompt, **ASKING)
+        assert_as_cold(cold, previous, prompt, known)
+        assert previous.timings.decode_worker == first.timings.decode_worker
+        assert previous.timings.transfer_bytes < (first.timings.transfer_bytes if threshold == 0 else 1)
+
+
+def test_keys_and_salts_keep_caches_and_contexts_apart(launch, tmp_path):
+    server = launch.serve("--api-key=ann", "--api-key=bob", f"--state-dir={tmp_path}")
+
+    def cached(**options) -> int:
+        return server.generate(token_ids=DOCUMENT, **ASKING, **options).usage.cached_tokens
+
+    assert cached(key="ann") == 0 and cached(key="ann") > 0
+    assert cached(key="bob") == 0
+    assert cached(key="ann", cache_salt="pepper") == 0
+
+    server.call("Contexts/Create", key="ann", name="doc", token_ids=DOCUMENT)
+    server.call("Contexts/Save", key="ann", name="doc")
+    assert listed(server, key="bob") == {}
+    for method in ("Save", "Restore", "Delete"):
+        with refused("NOT_FOUND", "doc"):
+            server.call(f"Contexts/{method}", key="bob", name="doc")
+    with refused("NOT_FOUND", "doc"):
+        server.generate(key="bob", context="doc")
+    mine = listed(server, key="ann")["doc"]
+    assert mine.kept and mine.saved
+
+
+def test_create_generate_fork_and_delete(launch, cold):
+    server = launch.serve("--no-enable-prefix-caching")
+    made = server.call("Contexts/Create", name="doc", token_ids=DOCUMENT)
+    assert (made.tokens, made.kept, made.saved, made.ttl_seconds) == (700, True, False, 0)
+    ask(cold, server, "doc", DOCUMENT)
+    assert_as_cold(cold, server.generate(context="doc", **ASKING), DOCUMENT, 0)
+    with refused("ALREADY_EXISTS", "doc"):
+        server.call("Contexts/Create", name="doc", text="other")
+
+    server.call("Contexts/Create", name="가지", parent="doc", token_ids=[1, 2])
+    server.call("Contexts/Create", name="twin", parent="doc")
+    server.call("Contexts/Delete", name="doc")
+    assert list(listed(server)) == ["twin", "가지"]
+    ask(cold, server, "가지", [*DOCUMENT, 1, 2])
+    ask(cold, server, "twin", DOCUMENT)
+    with refused("FAILED_PRECONDITION", "--state-dir"):
+        server.call("Contexts/Save", name="twin")
+    for name in listed(server):
+        server.call("Contexts/Delete", name=name)
+    server.wait_until_idle()
+
+
+def test_a_chat_goes_on_from_a_context(cluster):
+    system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}
+    cluster.call("Contexts/Create", name="chat", messages=[system])
+    answer = cluster.generate(context="chat", messages=[user], **ASKING)
+    cluster.call("Contexts/Delete", name="chat")
+    whole = cluster.generate(messages=[system, user], cache_salt="whole", **ASKING)
+    assert (answer.usage.prompt_tokens, answer.tokens) == (whole.usage.prompt_tokens, whole.tokens)
+
+
+@pytest.mark.parametrize("name", ["", ".", "..", "../../etc/passwd", "a\nb", "x" * 129])
+def test_names_that_are_refused(cluster, name):
+    with refused("INVALID_ARGUMENT", "context's name"):
+        cluster.call("Contexts/Create", name=name, text="a")
+
+
+def test_lifetime_and_quota(launch):
+    server = launch.serve("--prefill=0", "--context-quota=100")
+    server.call("Contexts/Create", name="brief", token_ids=prompt_of(80), ttl_seconds=0.2)
+    wait_until(lambda: not listed(server), "the expiry")
+    server.wait_until_idle()
+    made = server.call("Contexts/Create", name="a", token_ids=prompt_of(80), ttl_seconds=1000)
+    assert 800 < made.ttl_seconds <= 1000
+    with refused("RESOURCE_EXHAUSTED", "30 tokens .* room for 20.*--context-quota"):
+        server.call("Contexts/Create", name="b", token_ids=prompt_of(30))
+    with refused("INVALID_ARGUMENT", "ttl_seconds"):
+        server.call("Contexts/Create", name="b", text="a", ttl_seconds=-1)
+
+
+def test_a_saved_context_survives_a_full_restart_unless_it_is_damaged(launch, cold, tmp_path):
+    state = f"--state-dir={tmp_path / 'state'}"
+    server = launch.serve(state)
+    server.call("Contexts/Create", name="doc", token_ids=DOCUMENT)
+    assert server.call("Contexts/Save", name="doc").saved
+    assert server.stop() == 0
+    (file,) = (tmp_path / "state").rglob("*.context")
+    assert file.stat().st_mode & 0o777 == 0o600
+    good = file.read_bytes()
+
+    make_checkpoint.make(tmp_path / "other", checkpoint.Shape(max_length=32768), seed=1)
+    other = launch.serve(state, "--prefill=0", model=tmp_path / "other")
+    with refused("FAILED_PRECONDITION", "doc.*weights"):
+        other.call("Contexts/Restore", name="doc")
+
+    server = launch.serve(state, "--prefill=0", "--decode=2")
+    for bad in (good[:-100], good[:-100] + bytes([good[-100] ^ 1]) + good[-99:]):
+        file.write_bytes(bad)
+        with refused("DATA_LOSS", "doc"):
+            server.call("Contexts/Restore", name="doc")
+        assert file.read_bytes() == bad
+    file.write_bytes(good)
+    assert (listed(server)["doc"].kept, listed(server)["doc"].saved) == (False, True)
+    with refused("NOT_FOUND", "restore it first"):
+        server.generate(context="doc")
+    assert server.call("Contexts/Restore", name="doc").tokens == 700
+    ask(cold, server, "doc", DOCUMENT)
+
+    server.call("Contexts/Delete", name="doc", keep_saved=True)
+    assert file.exists() and not listed(server)["doc"].kept
+    server.call("Contexts/Delete", name="doc")
+    assert not file.exists() and listed(server) == {}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_context_outlives_its_worker_and_its_coordinator(launch, cold, number):
+    workers = [launch.worker("decode", "--grace-period=1000") for _ in range(2)]
+    maker = launch.serve(workers=workers)
+    holder = maker.call("Contexts/Create", name="doc", token_ids=DOCUMENT).worker
+    maker.stop()
+    server = launch.serve(workers=workers)
+    assert listed(server)["doc"].worker == holder
+    leaving, staying = workers if workers[0].address == holder else workers[::-1]
+    leaving.signal(number)
+    leaving.wait()
+    wait_until(lambda: listed(server)["doc"].worker == staying.address, "the new holder")
+    assert (server.metric("deltad_transfer_bytes_total") > 0) == (number == signal.SIGTERM)
+    ask(cold, server, "doc", DOCUMENT)

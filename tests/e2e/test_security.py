@@ -1,0 +1,151 @@
+"""Keys, TLS, and what listens by default."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import grpc
+import pytest
+from client import GREEDY, PATIENCE_S, Client, refused
+
+ONE_TOKEN = {"text": "a", "max_tokens": 1}
+
+
+def openssl(folder: Path, command: str) -> None:
+    subprocess.run(["openssl", *command.split()], cwd=folder, check=True, capture_output=True)
+
+
+@pytest.fixture(scope="module")
+def pems(tmp_path_factory) -> Path:
+    """NAME.pem and NAME.key: `good` and `expired` are signed by `ca`, `stranger` by itself."""
+    folder = tmp_path_factory.mktemp("pems")
+    new_key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
+    names = "subjectAltName=DNS:deltad-cluster,IP:127.0.0.1"
+    (folder / "names").write_text(names)
+    for name in ("ca", "stranger"):
+        files = f"-keyout {name}.key -out {name}.pem"
+        openssl(folder, f"req -x509 {new_key} {files} -subj /CN={name} -addext {names}")
+    for name, days in (("good", 1), ("expired", -1)):
+        openssl(folder, f"req {new_key} -keyout {name}.key -out request -subj /CN={name}")
+        signing = f"-CA ca.pem -CAkey ca.key -days {days} -extfile names"
+        openssl(folder, f"x509 -req -in request {signing} -out {name}.pem")
+    return folder
+
+
+def identity(pems: Path, name: str) -> list[str]:
+    files = {"cert": f"{name}.pem", "key": f"{name}.key", "ca": "ca.pem"}
+    return [f"--cluster-{flag}={pems / file}" for flag, file in files.items()]
+
+
+def test_keys(launch, tmp_path):
+    (tmp_path / "keys").write_bytes(b"\xef\xbb\xbfsk-first\r\n\r\n  sk-second \r\n")
+    server = launch.serve(
+        f"--api-key-file={tmp_path / 'keys'}", "--admin-key=sk-admin", "--log-level=debug"
+    )
+    for key in ("sk-first", "sk-second"):
+        assert server.generate(key=key, text="a secret prompt", max_tokens=2, **GREEDY).tokens
+    for key, cause in ((None, "missing API key"), ("sk-firs", "wrong"), ("sk-admin", "wrong")):
+        with refused("UNAUTHENTICATED", cause):
+            server.generate(key=key, **ONE_TOKEN)
+    for method in ("Tokenizer/Tokenize", "Contexts/List", "Inference/GetModelInfo"):
+        with refused("UNAUTHENTICATED", "missing"):
+            server.call(method)
+    with refused("UNAUTHENTICATED", "missing"):
+        server.call("vllm.grpc.engine.VllmEngine/GetModelInfo")
+    with refused("PERMISSION_DENIED", "admin key"):
+        server.workers(key="sk-first")
+    assert len(server.workers(key="sk-admin")) == 2 and server.is_serving()
+    server.stop()
+    assert "sk-" not in server.log and "secret" not in server.log
+
+
+def test_an_api_key_alone_turns_administration_off(launch):
+    server = launch.serve("--prefill=0", "--api-key=k")
+    with refused("PERMISSION_DENIED", "--admin-key"):
+        server.workers(key="k")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--grpc=0.0.0.0:0"], "--grpc 0.0.0.0:0 is open to other hosts: give --api-key"),
+        (["--http=[::]:0"], "--allow-unauthenticated"),
+        (["--api-key="], "--api-key gives an empty key"),
+        (["--api-key-file=/dev/null"], "holds no key"),
+    ],
+)
+def test_it_does_not_start_unprotected(launch, flags, cause):
+    server = launch.start(*flags)
+    assert server.wait() == 1 and cause in server.log and "listening" not in server.log
+
+
+def test_workers_on_other_hosts_need_tls(launch):
+    server = launch.start(workers=["192.0.2.1:50052"])
+    assert server.wait() == 1 and "--cluster-cert" in server.log
+
+
+def listening_ports(pid: int) -> set[str]:
+    sockets = {os.readlink(link) for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists()}
+    found = set()
+    for table in ("tcp", "tcp6", "udp", "udp6"):
+        path = Path("/proc/net") / table
+        for row in map(str.split, path.read_text().splitlines()[1:] if path.exists() else []):
+            if f"socket:[{row[9]}]" in sockets and (row[3] == "0A" or "udp" in table):
+                found.add(row[1].removeprefix("0000000000000000FFFF0000"))
+    return found
+
+
+def test_only_the_two_fronts_listen_and_on_loopback(cluster):
+    assert cluster.generate(text="ports", max_tokens=2, **GREEDY).timings.transfer_bytes
+    ports = [int(address.rsplit(":", 1)[1]) for address in (cluster.grpc, cluster.http)]
+    assert listening_ports(cluster.pid) == {f"0100007F:{port:04X}" for port in ports}
+    assert [listening_ports(worker.pid) for worker in cluster.workers()] == [set(), set()]
+
+
+def test_tls_for_clients(launch, build, pems):
+    server = launch.serve(
+        "--prefill=0",
+        f"--tls-cert={pems / 'good.pem'}",
+        f"--tls-key={pems / 'good.key'}",
+        credentials=grpc.ssl_channel_credentials((pems / "ca.pem").read_bytes()),
+    )
+    assert server.generate(**ONE_TOKEN).tokens
+    with refused("UNAVAILABLE", ""):
+        Client(build, server.grpc).generate(**ONE_TOKEN)
+
+
+def test_mutual_tls_in_the_cluster(launch, build, pems):
+    workers = [launch.worker(role, *identity(pems, "good")) for role in ("prefill", "decode")]
+    impostor = launch.worker("decode", *identity(pems, "stranger"))
+    server = launch.serve(
+        "--disaggregate-above=0", *identity(pems, "good"), workers=[*workers, impostor]
+    )
+    assert server.generate(text="a", max_tokens=2, **GREEDY).timings.transfer_bytes
+    assert [each.address for each in server.call("Admin/ListWorkers").absent] == [impostor.address]
+
+    def greeting(*own: str) -> bytes:
+        files = [(pems / name).read_bytes() for name in ("ca.pem", *own)]
+        peer = Client(build, workers[0].address, credentials=grpc.ssl_channel_credentials(*files))
+        with peer.channel:
+            attach = peer.channel.stream_stream("/deltad.worker.Worker/Attach")
+            return list(attach(iter([]), timeout=PATIENCE_S))
+
+    greeting("good.key", "good.pem")
+    for own in ((), ("stranger.key", "stranger.pem")):
+        with refused("UNAVAILABLE", ""):
+            greeting(*own)
+
+
+@pytest.mark.parametrize(
+    ("certificate", "key", "cause"),
+    [
+        ("expired.pem", "expired.key", "expired.pem expired on"),
+        ("good.pem", "ca.key", "ca.key is not the key of"),
+        ("names", "good.key", "names is not a PEM certificate"),
+        ("absent.pem", "good.key", "cannot read"),
+    ],
+)
+def test_a_bad_certificate_gives_one_line(launch, pems, certificate, key, cause):
+    flags = [f"--cluster-cert={pems / certificate}", f"--cluster-key={pems / key}"]
+    server = launch.start(*identity(pems, "good"), *flags, workers=["127.0.0.1:1"])
+    assert server.wait() == 1 and cause in server.log and server.log.count("\n") == 1
