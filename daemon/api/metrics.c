@@ -24,8 +24,6 @@ void metrics_count_first_token(struct metrics *metrics, int64_t wait_ns) {
 
 void metrics_count_request(struct metrics *metrics, const struct request_summary *summary,
                            int32_t choice_count) {
-    metrics->prompt_tokens += summary->prompt_tokens;
-    metrics->cached_tokens += summary->cached_tokens;
     observe(&metrics->whole_request, summary->timings.total_ns);
     int64_t later_tokens = summary->completion_tokens - choice_count;
     if (later_tokens > 0) {
@@ -173,8 +171,7 @@ static void write_requests(struct page *page, const struct metrics *metrics) {
                   metrics->failed_requests);
     write_counter(page, "deltad_requests_cancelled_total", "Requests that their clients left.",
                   metrics->cancelled_requests);
-    write_counter(page, "vllm:prompt_tokens_total", "Prompt tokens of finished requests.",
-                  metrics->prompt_tokens);
+    write_counter(page, "vllm:prompt_tokens_total", "Prompt tokens read.", metrics->prompt_tokens);
     write_counter(page, "deltad_cached_tokens_total", "Those of them that were not computed again.",
                   metrics->cached_tokens);
     write_counter(page, "vllm:generation_tokens_total", "Tokens generated.",

@@ -34,6 +34,7 @@ struct request {
     uint64_t job;
     int64_t submitted_ns;
     int32_t unfinished;
+    bool prompt_counted;
     int64_t completion_tokens;
     struct text_buffer last_text;
 };
@@ -314,12 +315,24 @@ static void emit_last(struct request *request, struct request_output output,
     emit(request, last);
 }
 
+static void count_prompt(struct request *request) {
+    struct service *service = request->service;
+    request->prompt_counted = true;
+    service->metrics.prompt_tokens += request->draft.spec.prompt_tokens;
+    service->metrics.cached_tokens +=
+        coordinator_report(cluster_core(service->cluster), clock_now_ns(), request->job)
+            .cached_tokens;
+}
+
 static void take_output(struct request *request, const struct action *action) {
     struct service *service = request->service;
     int32_t index = action->output.choice;
     const struct request_choice *choice = &request->choices[index];
     if (choice->finished) {
         return;
+    }
+    if (!request->prompt_counted) {
+        count_prompt(request);
     }
     struct request_output output = {
         .choice = index,

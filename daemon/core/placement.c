@@ -10,6 +10,7 @@ enum {
     PULL_COST = 128,
     PULLED_PER_COMPUTED = 16,
     FULL_COST = 1 << 24, // Of a worker whose pages would not hold the prompt now.
+    QUIET_COST = 1 << 26,
     // Sequences that wait on a worker, so that it never idles. The rest wait here, where they can
     // still go to whichever worker has room first.
     SPARE_SEQUENCES = 4,
@@ -67,6 +68,11 @@ static enum outlook survey_runners(const struct coordinator *core, const struct 
     return *prefill_pool ? survey(core, choice, true) : outlook;
 }
 
+// It has missed heartbeats, and may be about to be given up.
+static bool is_quiet(const struct coordinator *core, const struct member *member) {
+    return member->silent_ns > core->options.silence_ns / 2;
+}
+
 // Sets each member's cached_tokens, and returns the longest prefix that may be pulled.
 static struct order_source match_cache(struct coordinator *core, const struct choice *choice) {
     const struct job *job = choice->job;
@@ -81,9 +87,7 @@ static struct order_source match_cache(struct coordinator *core, const struct ch
     cache_index_match(&core->cache, &job->spec, job->spec.prompt_tokens - needs_logits);
     for (size_t i = 0; choice->failed_pulls == 0 && i < core->member_count; i++) {
         const struct member *member = core->members[i];
-        // One that has missed its heartbeats would only make the pull wait.
-        if (member->cached_tokens > best.tokens &&
-            member->silent_ns <= core->options.silence_ns / 2) {
+        if (member->cached_tokens > best.tokens && !is_quiet(core, member)) {
             best = (struct order_source){member->address, member->cached_tokens};
         }
     }
@@ -115,7 +119,8 @@ static struct member *choose(const struct coordinator *core, const struct choice
         if (!can_run(member, choice, prefill_pool) || (decodes && !has_room(member))) {
             continue;
         }
-        int64_t cost = cost_of(member, choice, best, decodes);
+        int64_t cost =
+            cost_of(member, choice, best, decodes) + (is_quiet(core, member) ? QUIET_COST : 0);
         if (chosen == NULL || cost < least_cost ||
             (cost == least_cost && member->last_turn < chosen->last_turn)) {
             chosen = member;

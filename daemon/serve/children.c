@@ -115,14 +115,20 @@ const struct words *children_addresses(const struct children *children) {
     return &children->addresses;
 }
 
-static bool answers(const struct child *child, const struct cluster *cluster) {
+static struct worker_view view_of(const struct child *child, const struct cluster *cluster) {
     for (size_t i = 0; i < cluster_size(cluster); i++) {
-        const struct member_view *member = cluster_worker(cluster, i).member;
-        if (member != NULL && member->hello.pid == child->pid) {
-            return member->in_service || member->load.draining;
+        struct worker_view worker = cluster_worker(cluster, i);
+        if (strcmp(worker.address, child->address) == 0) {
+            return worker;
         }
     }
-    return false;
+    return (struct worker_view){0};
+}
+
+static bool answers(const struct child *child, const struct cluster *cluster) {
+    const struct member_view *member = view_of(child, cluster).member;
+    return member != NULL && member->hello.pid == child->pid &&
+           (member->in_service || member->load.draining);
 }
 
 static enum status note_end(struct child *child, int wait_status, bool started,
@@ -183,9 +189,14 @@ enum status children_review(struct children *children, struct cluster *cluster,
         if (review(child, cluster, gap_ns > NS_PER_S ? gap_ns : 0, error) != STATUS_OK) {
             return error->status;
         }
+        struct worker_view worker = view_of(child, cluster);
+        if (worker.refused && !cluster_has_started(cluster)) {
+            return error_set(error, STATUS_FAILED_PRECONDITION, "the %s worker cannot serve: %s",
+                             child->role, worker.trouble);
+        }
         bool left = child->failed_starts < MOST_FAILED_STARTS;
         any_left = any_left || left;
-        any_coming = any_coming || (left && child->seen_ns == 0);
+        any_coming = any_coming || (left && child->seen_ns == 0 && !worker.refused);
     }
     coordinator_expect_worker(cluster_feed(cluster), any_coming);
     return any_left ? STATUS_OK

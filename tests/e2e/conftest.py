@@ -1,3 +1,4 @@
+import socket
 from pathlib import Path
 
 import checkpoint
@@ -13,6 +14,16 @@ def model(tmp_path_factory) -> Path:
     folder = tmp_path_factory.mktemp("model")
     make_checkpoint.make(folder, checkpoint.Shape(max_length=32768))
     return folder
+
+
+@pytest.fixture
+def port():
+    """Reserved for this test on every address. Nothing listens on it until the test says so."""
+    family = socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET
+    with socket.socket(family) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        yield holder.getsockname()[1]
 
 
 def launcher(scope: str):

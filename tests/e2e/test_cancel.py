@@ -4,7 +4,9 @@ import random
 import signal
 import time
 
+import checkpoint
 import grpc
+import make_checkpoint
 import pytest
 from client import GREEDY, PATIENCE_S, prompt_of, refused, wait_until
 
@@ -88,17 +90,24 @@ def test_at_random_moments(pair):
     cancel_and_check(server)
 
 
-def test_a_client_that_never_reads_is_cut_off_and_delays_nobody(cluster):
-    request = cluster.message("deltad.v1.GenerateRequest")(
-        text="a", n=32, logprobs=20, temperature=0, ignore_eos=True
+def test_a_client_that_never_reads_is_cut_off_and_delays_nobody(launch, tmp_path):
+    cheapest = checkpoint.Shape(layers="K", kda_heads=1, dense_width=128, vocab=512)
+    make_checkpoint.make(tmp_path, cheapest)
+    server = launch.serve("--disaggregate-above=100", model=tmp_path)
+    request = server.message("deltad.v1.GenerateRequest")(
+        token_ids=[1] * 500_000, prompt_logprobs=20
     )
-    before = cluster.metric("deltad_requests_cancelled_total")
     options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]
-    with grpc.insecure_channel(cluster.grpc, options) as channel:
+    with grpc.insecure_channel(server.grpc, options) as channel:
         stub = channel.unary_stream("/deltad.v1.Inference/Generate")
-        unread = stub(request.SerializeToString(), timeout=4 * PATIENCE_S)
-        while cluster.metric("deltad_requests_cancelled_total") == before:
-            assert len(cluster.generate(text="b", max_tokens=20, **GREEDY).tokens) == 20
-        cluster.wait_until_idle()
+        unread = stub(request.SerializeToString(), timeout=2 * PATIENCE_S)
+        wait_until(
+            lambda: (
+                server.generate(text="b", max_tokens=2, **GREEDY).tokens
+                and server.metric("deltad_requests_cancelled_total")
+            ),
+            "the cut",
+        )
+        server.wait_until_idle()
         with refused("RESOURCE_EXHAUSTED", "4 MiB of replies were left unread"):
             list(unread)

@@ -45,7 +45,9 @@ def test_later_turns_go_to_the_cache_and_move_only_what_is_new(launch, cold, thr
         previous = server.generate(token_ids=prompt, **ASKING)
         assert_as_cold(cold, previous, prompt, known)
         assert previous.timings.decode_worker == first.timings.decode_worker
-        assert previous.timings.transfer_bytes < (first.timings.transfer_bytes if threshold == 0 else 1)
+        assert previous.timings.transfer_bytes < (
+            first.timings.transfer_bytes if threshold == 0 else 1
+        )
 
 
 def test_keys_and_salts_keep_caches_and_contexts_apart(launch, tmp_path):

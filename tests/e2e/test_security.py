@@ -79,8 +79,8 @@ def test_it_does_not_start_unprotected(launch, flags, cause):
     assert server.wait() == 1 and cause in server.log and "listening" not in server.log
 
 
-def test_workers_on_other_hosts_need_tls(launch):
-    server = launch.start(workers=["192.0.2.1:50052"])
+def test_a_worker_off_loopback_needs_tls(launch, port):
+    server = launch.start(workers=[f"0.0.0.0:{port}"])
     assert server.wait() == 1 and "--cluster-cert" in server.log
 
 
@@ -145,7 +145,7 @@ def test_mutual_tls_in_the_cluster(launch, build, pems):
         ("absent.pem", "good.key", "cannot read"),
     ],
 )
-def test_a_bad_certificate_gives_one_line(launch, pems, certificate, key, cause):
+def test_a_bad_certificate_gives_one_line(launch, port, pems, certificate, key, cause):
     flags = [f"--cluster-cert={pems / certificate}", f"--cluster-key={pems / key}"]
-    server = launch.start(*identity(pems, "good"), *flags, workers=["127.0.0.1:1"])
+    server = launch.start(*identity(pems, "good"), *flags, workers=[f"127.0.0.1:{port}"])
     assert server.wait() == 1 and cause in server.log and server.log.count("\n") == 1

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 from pathlib import Path
 
@@ -21,11 +20,6 @@ def is_running(pid: int) -> bool:
         return False
 
 
-def free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
 def test_help_and_version(build):
     for words in (["--help"], ["serve", "--help"], ["--version"], ["serve", "--version"]):
         done = subprocess.run([build / "bin/deltad", *words], capture_output=True, text=True)
@@ -40,7 +34,7 @@ def test_help_and_version(build):
         (["--device=abacus"], "--device takes auto|cpu|cuda"),
         (["--grpc=50051"], "--grpc: '50051' is not an address"),
         (["--model=/no/such/folder"], "/no/such/folder"),
-        (["--workers=127.0.0.1:1"], "is for local workers"),
+        (["--workers=unix:absent"], "is for local workers"),
         (["--tls-cert=a.pem"], "--tls-cert and --tls-key go together"),
     ],
 )
@@ -67,7 +61,7 @@ def change_config(**changes):
         ("config.json", Path.unlink, "config.json"),
         ("config.json", cut_in_half, "config.json"),
         ("config.json", change_config(model_type="llama"), "llama"),
-        ("config.json", change_config(hidden_size=256), "shape"),
+        ("config.json", change_config(hidden_size=256), "256"),
         ("config.json", change_config(vocab_size=1 << 20, hidden_size=1 << 15), "GB"),
         ("tiktoken.model", Path.unlink, "tiktoken.model"),
         ("*.safetensors", Path.unlink, ".safetensors"),
@@ -140,8 +134,8 @@ def test_workers_die_with_a_killed_coordinator(launch, tmp_path_factory):
     wait_until(lambda: not any(map(is_running, pids)), "the workers to die")
 
 
-def test_it_waits_for_workers_that_come_later_and_finds_them_by_name(launch):
-    address = free_address()
+def test_it_waits_for_workers_that_come_later_and_finds_them_by_name(launch, port):
+    address = f"127.0.0.1:{port}"
     server = launch.start(workers=[address.replace("127.0.0.1", "localhost")])
     server.connect()
     server.wait_for_log("cannot reach worker")
@@ -154,9 +148,9 @@ def test_it_waits_for_workers_that_come_later_and_finds_them_by_name(launch):
     assert [(each.address, each.pid) for each in server.workers()] == [(address, worker.pid)]
 
 
-def test_a_worker_with_other_weights_is_refused_by_name(launch, tmp_path):
+def test_a_worker_with_other_weights_is_refused_by_name(launch, port, tmp_path):
     make_checkpoint.make(tmp_path, checkpoint.Shape(max_length=32768), seed=1)
-    address = free_address()
+    address = f"127.0.0.1:{port}"
     server = launch.serve("--disaggregate-above=0", workers=[launch.worker("decode"), address])
     launch.worker("prefill", f"--listen={address}", model=tmp_path)
     server.wait_for_log(f"refused worker {address}: its weights .* differ")

@@ -1,0 +1,1 @@
+deltad_tests(coordinator daemon_serve)
