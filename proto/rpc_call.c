@@ -93,11 +93,15 @@ static void on_opened(void *op) {
     end_batch(((struct rpc_op *)op)->owner);
 }
 
-void rpc_call_abort(struct rpc_call *call, const struct error *cause) {
+static void break_off(struct rpc_call *call, const struct error *cause) {
     call->writes_ended = true;
     grpc_call_cancel_with_status(call->call, (grpc_status_code)cause->status, cause->message, NULL);
-    call->pending++;
     tell_closed(call, cause);
+}
+
+void rpc_call_abort(struct rpc_call *call, const struct error *cause) {
+    call->pending++;
+    break_off(call, cause);
     end_batch(call);
 }
 
@@ -245,7 +249,7 @@ static void refuse_message(struct rpc_call *call, const char *fault) {
         rpc_call_finish(call, &error);
         tell_closed(call, &error);
     } else {
-        rpc_call_abort(call, &error);
+        break_off(call, &error);
     }
 }
 

@@ -45,8 +45,13 @@ static void hang_up(struct link *link) {
     Deltad__Worker__ContextReply reply = DELTAD__WORKER__CONTEXT_REPLY__INIT;
     reply.status = STATUS_UNAVAILABLE;
     reply.message = "the worker was lost";
-    while (!LIST_EMPTY(&link->questions)) {
-        answer(link, LIST_FIRST(&link->questions)->id, &reply);
+    struct question *next = LIST_FIRST(&link->questions);
+    LIST_INIT(&link->questions);
+    while (next != NULL) {
+        struct question *question = next;
+        next = LIST_NEXT(question, link);
+        question->answer(question->context, &reply);
+        free(question);
     }
 }
 
