@@ -84,6 +84,23 @@ static void a_long_prompt_leaves_snapshots_on_its_way_and_when_cancelled(void **
                         "started(1024) tokens(1) length");
 }
 
+static void a_long_context_outlasts_many_short_requests_but_not_all(void **state) {
+    struct script *script = *state;
+    script_add_worker(script, 1, script_config());
+    const struct {
+        int32_t short_requests; // Each leaves two snapshots, and there are 32 slots.
+        const char *start;
+    } rounds[] = {{0, "started(0)"}, {40, "started(3999)"}, {200, "started(0)"}};
+    int32_t text = 0;
+    for (size_t round = 0; round < COUNT_OF(rounds); round++) {
+        for (int32_t i = 0; i < rounds[round].short_requests; i++) {
+            script_end(RUN(1, .text = ++text, .tokens = 50, .max_tokens = 2));
+        }
+        struct part *part = RUN(1, .tokens = 4000, .max_tokens = 1);
+        assert_non_null(strstr(script_end(part), rounds[round].start));
+    }
+}
+
 static void push_to_the_host(struct script *script) {
     struct node_config config = script_config();
     config.context_tokens = 1024;
@@ -153,6 +170,7 @@ int main(void) {
         SCENARIO(a_snapshot_is_left_where_prompts_are_seen_to_diverge),
         SCENARIO(prompts_that_arrive_together_compute_their_common_part_once),
         SCENARIO(a_long_prompt_leaves_snapshots_on_its_way_and_when_cancelled),
+        SCENARIO(a_long_context_outlasts_many_short_requests_but_not_all),
         SCENARIO(an_evicted_snapshot_comes_back_from_the_host),
         SCENARIO(a_peer_can_pull_it_from_there),
         SCENARIO(a_reload_that_fails_is_computed_again),

@@ -1,18 +1,35 @@
 // Finding, making and dropping snapshots. There are at most as many as slots, so look-ups scan.
 #include <assert.h>
+#include <math.h>
 #include <stdlib.h>
 
 #include "common/alloc.h"
 #include "worker/core/state.h"
+
+// A snapshot of this length outlasts one more turnover of the slots.
+static const double TURNOVER_TOKENS = 256;
 
 static bool is_ready(const struct snapshot *snapshot) {
     return snapshot->replicas[TIER_DEVICE].state == REPLICA_READY ||
            snapshot->replicas[TIER_HOST].state == REPLICA_READY;
 }
 
+// Every snapshot takes one slot, whatever it cost to compute, so by recency alone a minute of short
+// requests would push out a million-token context. A longer one therefore counts as used later.
 void snapshot_touch(struct scheduler *scheduler, struct snapshot *snapshot) {
+    double turnovers = sqrt(snapshot->tokens / TURNOVER_TOKENS);
+    snapshot->rank =
+        (double)++scheduler->touches + turnovers * scheduler->config.sizes[TIER_DEVICE].slots;
     TAILQ_REMOVE(&scheduler->snapshots, snapshot, link);
-    TAILQ_INSERT_TAIL(&scheduler->snapshots, snapshot, link);
+    struct snapshot *next = TAILQ_FIRST(&scheduler->snapshots);
+    while (next != NULL && next->rank <= snapshot->rank) {
+        next = TAILQ_NEXT(next, link);
+    }
+    if (next == NULL) {
+        TAILQ_INSERT_TAIL(&scheduler->snapshots, snapshot, link);
+    } else {
+        TAILQ_INSERT_BEFORE(next, snapshot, link);
+    }
 }
 
 struct snapshot *snapshot_find(const struct scheduler *scheduler, const struct prefix_key *key) {

@@ -45,6 +45,7 @@ struct snapshot {
     struct prefix_key *page_keys;
     int32_t tail[PAGE_TOKENS]; // The tokens after its whole pages.
     uint64_t run;              // With prefix caching off, the one run that may use it.
+    double rank;
     bool announced;
     struct replica replicas[TIER_COUNT];
 };
@@ -183,7 +184,7 @@ struct scheduler {
     struct pool lanes;
     struct tier_pools tiers[TIER_COUNT];
     struct seq_list seqs;             // Oldest first.
-    TAILQ_HEAD(, snapshot) snapshots; // Least recently used first.
+    TAILQ_HEAD(, snapshot) snapshots; // By rank: the next to be evicted is first.
     TAILQ_HEAD(, copy) copies;
     TAILQ_HEAD(, loan) loans;
     TAILQ_HEAD(, kept) kept;
@@ -193,6 +194,7 @@ struct scheduler {
     int64_t step_finished_ns;
     struct pace pace;
     uint64_t pauses;
+    uint64_t touches;
 };
 
 static inline void scheduler_act(const struct scheduler *scheduler, struct action action) {
@@ -257,7 +259,7 @@ int32_t snapshot_shared_pages(const struct scheduler *scheduler, enum tier tier,
                               const struct replica **holder);
 // The snapshot of the sequence's first `position` tokens, made with no replica if there is none.
 struct snapshot *snapshot_of(struct scheduler *scheduler, const struct seq *seq);
-// Makes it the last to be evicted.
+// Notes a use, which puts off its eviction.
 void snapshot_touch(struct scheduler *scheduler, struct snapshot *snapshot);
 void snapshot_announce(const struct scheduler *scheduler, const struct snapshot *snapshot,
                        enum report_kind kind, uint64_t session);

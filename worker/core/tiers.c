@@ -14,7 +14,7 @@ static bool is_available(const struct tier_pools *pools, struct tier_size need) 
            pool_available(&pools->pages) >= need.pages;
 }
 
-// The least recently used replica that stands between the tier and `need`, or NULL.
+// The lowest ranked replica that stands between the tier and `need`, or NULL.
 static struct replica *victim(const struct scheduler *scheduler, enum tier tier,
                               struct tier_size need) {
     const struct tier_pools *pools = &scheduler->tiers[tier];
