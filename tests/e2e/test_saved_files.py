@@ -1,0 +1,134 @@
+"""The files of saved contexts."""
+
+import resource
+import shutil
+import stat
+from pathlib import Path
+
+import checkpoint
+import make_checkpoint
+import pytest
+from attachment import DROP, ERASE, LIST_SAVED, RESTORE, SAVE, attach, prompt_of
+
+NOT_FOUND, RESOURCE_EXHAUSTED, FAILED_PRECONDITION, DATA_LOSS = 5, 8, 9, 15
+
+# The first format's file: prompt_of(20), kept as "first" on the CPU, with `tiny` below.
+COMMITTED = Path(__file__).parent / "saved"
+TINY = checkpoint.Shape(layers="KM", kda_heads=1, mla_heads=1, max_length=2048)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory) -> Path:
+    folder = tmp_path_factory.mktemp("tiny")
+    make_checkpoint.make(folder, TINY)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory) -> Path:
+    return tmp_path_factory.mktemp("state") / "not" / "there" / "yet"
+
+
+@pytest.fixture(scope="module")
+def worker(module_launch, tiny, folder):
+    return attach(module_launch, f"--state-dir={folder}/", model=tiny)
+
+
+def files_in(folder: Path) -> set[Path]:
+    return {path for path in folder.rglob("*") if path.is_file()}
+
+
+def save(worker, folder: Path, name: str, prompt) -> Path:
+    before = files_in(folder)
+    worker.keep(name, prompt)
+    reply = worker.context(SAVE, name)
+    assert worker.context(DROP, name).status == 0
+    [path] = files_in(folder) - before
+    assert [(each.name, each.tokens, each.bytes) for each in reply.saved] == [
+        (name, len(prompt), path.stat().st_size)
+    ]
+    return path
+
+
+def test_the_committed_file_still_opens(launch, tiny, worker, tmp_path):
+    """If this fails, users' saved contexts would be refused too. Do not just save it again."""
+    shutil.copytree(COMMITTED, tmp_path / "state")
+    fresh = attach(launch, f"--state-dir={tmp_path}/state", model=tiny)
+    assert fresh.context(RESTORE, "first").message == ""
+    prompt = [*prompt_of(20), 5, 6]
+    restored = fresh.run(prompt, 1, sampling={"top_logprobs": 3})
+    cold = worker.run(prompt, 1, sampling={"top_logprobs": 3}, salt=b"c" * 32)
+    assert restored.wait_for("started").reused_tokens == 19
+    expected = list(cold.wait_for("token").top_logprobs)
+    assert list(restored.wait_for("token").top_logprobs) == pytest.approx(expected, abs=0.05)
+
+
+@pytest.mark.parametrize("name", ["../../escape", "/etc/name", ".", "a b\n삼겹살"])
+def test_any_name_stays_in_the_folder_and_with_its_owner(worker, folder, name):
+    path = save(worker, folder, name, prompt_of(1))
+    assert path.parent.parent == folder
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
+    stranger = b"s" * 32
+    assert not worker.context(LIST_SAVED, "", stranger).saved
+    assert worker.context(RESTORE, name, stranger).status == NOT_FOUND
+    assert worker.context(ERASE, name, stranger).status == NOT_FOUND
+    assert name in [each.name for each in worker.context(LIST_SAVED, "").saved]
+    assert worker.context(RESTORE, name).status == 0
+    assert worker.context(DROP, name).status == worker.context(ERASE, name).status == 0
+    assert not path.exists()
+
+
+def flip(data: bytes, offset: int) -> bytes:
+    return data[:offset] + bytes([data[offset] ^ 1]) + data[offset + 1 :]
+
+
+DAMAGE = {
+    "empty": (lambda data: b"", DATA_LOSS, "cut short"),
+    "cut": (lambda data: data[:-1], DATA_LOSS, "cut short"),
+    "longer": (lambda data: data + b"\n", DATA_LOSS, "altered"),
+    "foreign": (lambda data: flip(data, 0), DATA_LOSS, "not a saved context"),
+    "newer": (lambda data: data[:8] + b"\2" + data[9:], FAILED_PRECONDITION, "newer format 2"),
+    "count": (lambda data: flip(data, 35), DATA_LOSS, "altered"),
+    "salt": (lambda data: flip(data, 80), DATA_LOSS, "altered"),
+    "token": (lambda data: flip(data, 200), DATA_LOSS, "altered"),
+    "slot": (lambda data: flip(data, 5000), DATA_LOSS, "altered"),
+    "page": (lambda data: flip(data, len(data) - 9), DATA_LOSS, "altered"),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGE)
+def test_a_damaged_file_is_refused_by_name_and_left_untouched(worker, folder, name):
+    damage, status, cause = DAMAGE[name]
+    path = save(worker, folder, name, prompt_of(300))
+    damaged = damage(path.read_bytes())
+    path.write_bytes(damaged)
+    reply = worker.context(RESTORE, name)
+    assert reply.status == status
+    assert cause in reply.message
+    assert f"'{name}'" in reply.message
+    assert str(path.name) in reply.message
+    assert path.read_bytes() == damaged
+    worker.wait_until_idle()
+
+
+def test_a_file_from_other_weights_or_past_a_limit_is_refused(launch, tiny, worker, folder):
+    save(worker, folder, "limits", prompt_of(300))
+    assert worker.context(RESTORE, "limits", most_tokens=299).status == RESOURCE_EXHAUSTED
+    other = attach(launch, f"--state-dir={folder}")
+    assert "other weights" in other.context(RESTORE, "limits").message
+    short = attach(launch, f"--state-dir={folder}", "--max-model-len=299", model=tiny)
+    assert "--max-model-len" in short.context(RESTORE, "limits").message
+
+
+def test_a_full_disk_fails_the_save_and_keeps_the_earlier_file(launch, tiny, tmp_path):
+    full = attach(launch, f"--state-dir={tmp_path}", model=tiny)
+    path = save(full, tmp_path, "growing", prompt_of(10))
+    earlier = path.read_bytes()
+    resource.prlimit(full.process.pid, resource.RLIMIT_FSIZE, (2 * len(earlier),) * 2)
+    full.keep("growing", prompt_of(1000))
+    assert full.context(SAVE, "growing").status == RESOURCE_EXHAUSTED
+    assert files_in(tmp_path) == {path}
+    assert path.read_bytes() == earlier
+    assert full.context(DROP, "growing").status == 0
+    full.wait_until_idle()

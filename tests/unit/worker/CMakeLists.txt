@@ -1,0 +1,1 @@
+deltad_tests(worker worker_shell)
