@@ -189,7 +189,8 @@ void cluster_ask(struct cluster *cluster, uint64_t worker, Deltad__Worker__Conte
     struct link *link = id_map_get(&cluster->links_by_id, worker);
     struct question *question = alloc_array(1, sizeof *question);
     *question = (struct question){.id = ++cluster->last_id, .answer = answer, .context = context};
-    LIST_INSERT_HEAD(&link->questions, question, link);
+    question->next = link->questions;
+    link->questions = question;
     asked->id = question->id;
     Deltad__Worker__Command command = DELTAD__WORKER__COMMAND__INIT;
     command.kind_case = DELTAD__WORKER__COMMAND__KIND_CONTEXT;

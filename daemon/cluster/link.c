@@ -17,14 +17,15 @@ static void set_timer(struct link *link, int64_t delay_ns) {
 }
 
 static void answer(struct link *link, uint64_t id, const Deltad__Worker__ContextReply *reply) {
-    struct question *question;
-    LIST_FOREACH(question, &link->questions, link) {
-        if (question->id == id) {
-            LIST_REMOVE(question, link);
-            question->answer(question->context, reply);
-            free(question);
-            return;
-        }
+    struct question **place = &link->questions;
+    while (*place != NULL && (*place)->id != id) {
+        place = &(*place)->next;
+    }
+    struct question *question = *place;
+    if (question != NULL) {
+        *place = question->next;
+        question->answer(question->context, reply);
+        free(question);
     }
 }
 
@@ -45,13 +46,8 @@ static void hang_up(struct link *link) {
     Deltad__Worker__ContextReply reply = DELTAD__WORKER__CONTEXT_REPLY__INIT;
     reply.status = STATUS_UNAVAILABLE;
     reply.message = "the worker was lost";
-    struct question *next = LIST_FIRST(&link->questions);
-    LIST_INIT(&link->questions);
-    while (next != NULL) {
-        struct question *question = next;
-        next = LIST_NEXT(question, link);
-        question->answer(question->context, &reply);
-        free(question);
+    while (link->questions != NULL) {
+        answer(link, link->questions->id, &reply);
     }
 }
 

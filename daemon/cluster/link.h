@@ -1,8 +1,6 @@
 // The cluster's insides, and its connection to one worker's address.
 #pragma once
 
-#include <sys/queue.h>
-
 #include "common/id_map.h"
 #include "daemon/cluster/cluster.h"
 
@@ -10,7 +8,7 @@ struct question {
     uint64_t id;
     void (*answer)(void *context, const Deltad__Worker__ContextReply *reply);
     void *context;
-    LIST_ENTRY(question) link;
+    struct question *next;
 };
 
 struct link {
@@ -28,7 +26,7 @@ struct link {
     struct rpc_call *call;
     struct event *timer; // The next attempt, or the end of patience for a greeting.
     int64_t backoff_ns;
-    LIST_HEAD(, question) questions;
+    struct question *questions;
 };
 
 struct cluster {
