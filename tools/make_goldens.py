@@ -7,13 +7,17 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import demo_data
+import demo_text
 import make_checkpoint
 import reference
 import torch
 import transformers
 from checkpoint import Shape
+from demo_text import Turn
 
-GOLDENS = Path(__file__).resolve().parent.parent / "tests" / "e2e" / "goldens"
+ROOT = Path(__file__).resolve().parent.parent
+GOLDENS = ROOT / "tests" / "e2e" / "goldens"
 
 SHAPES = {
     # Like the published pattern, it ends on a short group.
@@ -25,8 +29,19 @@ SHAPES = {
 }
 
 
-def golden_of(folder: Path, vocab: int) -> dict[str, Any]:
-    sequences = reference.random_sequences(vocab, seed=0)
+def demo_sequences() -> list[list[int]]:
+    """Recall trials, each cut just before its code's last digit, which the answer then repeats."""
+    corpus = demo_data.Corpus(demo_data.learn_tokens())
+    sequences = []
+    for seed, length in enumerate(reference.PROMPT_LENGTHS):
+        prompt, answer = demo_text.recall_trial(seed, sentences=length // 10)
+        tokens, _ = corpus.encode([Turn("user", prompt), Turn("assistant", answer)])
+        *before, digit, _full_stop, _end_of_turn = tokens
+        sequences.append(before + [digit] * reference.ANSWER_TOKENS)
+    return sequences
+
+
+def golden_of(folder: Path, sequences: list[list[int]]) -> dict[str, Any]:
     exact, rough = (
         [reference.predict(model, tokens) for tokens in sequences]
         for model in (reference.load(folder, dtype) for dtype in (torch.float32, torch.bfloat16))
@@ -45,9 +60,9 @@ def main() -> None:
     for name, shape in SHAPES.items():
         with tempfile.TemporaryDirectory() as folder:
             make_checkpoint.make(Path(folder), shape)
-            write(
-                name, {"shape": dataclasses.asdict(shape), **golden_of(Path(folder), shape.vocab)}
-            )
+            golden = golden_of(Path(folder), reference.random_sequences(shape.vocab, seed=0))
+        write(name, {"shape": dataclasses.asdict(shape), **golden})
+    write("demo", golden_of(ROOT / "demo" / "model", demo_sequences()))
 
 
 if __name__ == "__main__":

@@ -2,12 +2,12 @@
 
 import dataclasses
 
+import checkpoint
 import numpy as np
 import pytest
-
-import checkpoint
 from checkpoint import Tensor
-from make_checkpoint import seeded_values
+from cluster import Launcher
+from make_checkpoint import seeded_values, write_all_but_weights
 
 # The dense matrices take more than one read.
 SHAPE = checkpoint.Shape(layers="KM", experts=3, shared_experts=2, dense_width=33_024)
@@ -24,11 +24,11 @@ def is_linear(tensor):
     return "_proj" in tensor.name or ".experts." in tensor.name
 
 
-def stored(quantized, by_row=True, scale_type="BF16"):
+def stored(quantized, by_row=True, scale_type="BF16", shape=SHAPE):
     """One model's tensors, those that `quantized` picks as FP8. Every row has a largest code in
     each expert's share of it, and a power of two as its scale, so quantizing loses nothing."""
     tensors = {}
-    for seed, tensor in enumerate(checkpoint.tensors(SHAPE)):
+    for seed, tensor in enumerate(checkpoint.tensors(shape)):
         if not is_linear(tensor):
             tensors[tensor] = seeded_values(tensor, seed)
             continue
@@ -46,8 +46,8 @@ def stored(quantized, by_row=True, scale_type="BF16"):
     return tensors
 
 
-def write(folder, tensors):
-    checkpoint.write_config(folder, SHAPE)
+def write(folder, tensors, shape=SHAPE):
+    write_all_but_weights(folder, shape)
     checkpoint.write_weights(folder, tensors, tensors.get)
     return folder
 
@@ -67,6 +67,20 @@ def test_an_fp8_checkpoint_loads_as_its_bf16_form_quantized(loader, tmp_path, by
     write(tmp_path, stored(lambda tensor: "shared" not in tensor.name, by_row, scale_type))
     assert loader.fingerprint(tmp_path) == plain
     assert loader.fingerprint(tmp_path, "fp8") == quantized
+
+
+def test_fp8_experts_answer_as_the_same_numbers_in_bf16(build, device, tmp_path):
+    # Every token takes every expert, so that no near tie can part the two.
+    shape = dataclasses.replace(SHAPE, dense_layers=0, experts_per_token=SHAPE.experts)
+    write(tmp_path, stored(lambda tensor: False, shape=shape), shape)
+    request = {"token_ids": range(100), "max_tokens": 1, "prompt_logprobs": 0}
+    with Launcher(build, device, tmp_path, tmp_path) as launch:
+        plain = launch.serve("--prefill=0")
+        fp8 = launch.serve("--prefill=0", "--quantization=fp8")
+        expected = plain.generate(**request).prompt_logprobs
+        assert len(expected) == 99
+        assert fp8.generate(**request).prompt_logprobs == pytest.approx(expected, abs=0.05)
+        assert "with FP8 experts" in fp8.log and "with bf16 experts" in plain.log
 
 
 def test_bad_fp8_tensors_are_named(loader, tmp_path):
