@@ -1,24 +1,15 @@
 #!/usr/bin/env python3
 """Checks and times each GPU operation, and its peers on the same card.
 
-Needs a build made with -DDELTAD_TESTS=ON. The peers need torch, transformers and fla-core.
+Needs a build made with -DDELTAD_TESTS=ON. The peers need torch and fla-core.
 """
 
 import argparse
-import json
-import subprocess
-import sys
 from pathlib import Path
-from typing import Any
 
 import report
 
 BENCH = Path(__file__).resolve().parent
-
-
-def results(*command: str | Path) -> list[Any]:
-    output = subprocess.check_output(command, text=True)
-    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
 
 
 def main() -> None:
@@ -30,12 +21,11 @@ def main() -> None:
     ours: dict[str, float] = {}
     peers: dict[str, tuple[str, float]] = {}
     for source in sorted(BENCH.glob("kernels/*.c")):
-        for result in results(options.build / f"bench/bin/bench_{source.stem}"):
+        for result in report.results(options.build / f"bench/bin/bench_{source.stem}"):
             ours[result["name"]] = result["ms"]
         peer = BENCH / f"peers/{source.stem}.py"
         if peer.exists() and not options.no_peers:
-            for result in results(sys.executable, peer):
-                peers[result["name"]] = result["peer"], result["ms"]
+            peers |= report.peer_results(peer)
     report.write(options.output, ours, peers)
 
 

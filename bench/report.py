@@ -1,8 +1,11 @@
 """Sets measured figures beside the floors, the peers and the targets. Times are in milliseconds."""
 
 import json
+import subprocess
+import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,17 @@ REFERENCES = {
     "prefill_128k": Reference(2475, 3300, STITCHED, 3573),
     "prefill_1m": Reference(107_000, 140_000),
 }
+
+
+def results(*command: str | Path) -> list[Any]:
+    """Runs a program that prints each result as a line of JSON."""
+    output = subprocess.check_output(command, text=True)
+    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+
+
+def peer_results(script: Path, *arguments: Path) -> dict[str, tuple[str, float]]:
+    found = results(sys.executable, script, *arguments)
+    return {result["name"]: (result["peer"], result["ms"]) for result in found}
 
 
 def cell(value: float | None) -> str:

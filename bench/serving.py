@@ -288,6 +288,7 @@ def main() -> None:
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     parser.add_argument("--output", type=Path, default=Path("serving.json"))
     parser.add_argument("--narrow", action="store_true", help="rehearse on the CPU")
+    parser.add_argument("--peer", action="store_true", help="time transformers too")
     options = parser.parse_args()
     figures = {}
     for name in options.scenarios or SCENARIOS:
@@ -299,7 +300,12 @@ def main() -> None:
                 for figure, value in SCENARIOS[name](Bench(launcher, folder, options.narrow)):
                     print(f"{figure}: {value:.4g}", file=sys.stderr)
                     figures[figure] = value
-    report.write(options.output, figures, {})
+    peers = {}
+    if options.peer:
+        with tempfile.TemporaryDirectory() as temporary:
+            model = Bench(None, Path(temporary), options.narrow).model()
+            peers = report.peer_results(ROOT / "bench/peers/whole_model.py", model)
+    report.write(options.output, figures, peers)
 
 
 if __name__ == "__main__":
