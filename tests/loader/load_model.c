@@ -2,6 +2,7 @@
 //
 // With "trace", the device has endless memory that keeps nothing. Each write to it is printed
 // instead, as its offset, its size, and its first and last 32 bits.
+#include <assert.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -77,6 +78,9 @@ static enum status load(struct device *device, struct weights_options options,
         status = weights_load(device, &config, options, &weights, error);
     }
     if (status == STATUS_OK) {
+        uint64_t foreseen = 0;
+        status = weights_measure(&config, options, &foreseen, error);
+        assert(foreseen == weights->bytes);
         struct state_layout layout;
         state_layout_init(&layout, &config, weights->fingerprint);
         printf("%" PRIu64 " %zu\n", layout.fingerprint, weights->bytes);

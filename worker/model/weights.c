@@ -104,16 +104,38 @@ static enum status materialize(struct device *device, const struct catalog *cata
     return status;
 }
 
+// A catalog to look at, which cannot be bound.
+static struct catalog survey(const struct model_config *config, bool fp8_experts) {
+    struct weights *unused = alloc_array(1, sizeof *unused);
+    unused->fp8_experts = fp8_experts;
+    struct catalog catalog;
+    catalog_build(&catalog, config, unused);
+    catalog.binding_count = 0;
+    free(unused);
+    return catalog;
+}
+
 static bool has_fp8_experts(const struct model_config *config,
                             const struct checkpoint *checkpoint) {
-    struct weights *probe = alloc_array(1, sizeof *probe);
-    probe->fp8_experts = true;
-    struct catalog catalog;
-    catalog_build(&catalog, config, probe);
+    struct catalog catalog = survey(config, true);
     bool found = reads_find_fp8_experts(&catalog, checkpoint);
     catalog_free(&catalog);
-    free(probe);
     return found;
+}
+
+enum status weights_measure(const struct model_config *config, struct weights_options options,
+                            uint64_t *bytes, struct error *error) {
+    enum status status = STATUS_OK;
+    if (!options.synthetic && !options.fp8_experts) {
+        struct checkpoint checkpoint;
+        status = checkpoint_open(options.folder, &checkpoint, error);
+        options.fp8_experts = status == STATUS_OK && has_fp8_experts(config, &checkpoint);
+        checkpoint_close(&checkpoint);
+    }
+    struct catalog catalog = survey(config, options.fp8_experts);
+    *bytes = catalog.bytes;
+    catalog_free(&catalog);
+    return status;
 }
 
 static enum status load_checkpoint(struct device *device, const struct model_config *config,

@@ -41,6 +41,10 @@ struct weights_options {
     bool fp8_experts;
 };
 
+// The device memory that weights_load would take. It reads the files' headers and no weights.
+enum status weights_measure(const struct model_config *config, struct weights_options options,
+                            uint64_t *bytes, struct error *error);
+
 // Checks every file and the device's free memory before it allocates, and logs its progress.
 enum status weights_load(struct device *device, const struct model_config *config,
                          struct weights_options options, struct weights **weights,

@@ -3,9 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "common/alloc.h"
 #include "common/model_folder.h"
-#include "worker/model/catalog.h"
+#include "worker/model/weights.h"
 
 static enum status weight_bytes(const struct worker_options *options, uint64_t *bytes,
                                 struct error *error) {
@@ -15,16 +14,13 @@ static enum status weight_bytes(const struct worker_options *options, uint64_t *
     }
     struct model_config config;
     enum status status = model_config_load(folder, &config, error);
-    free(folder);
     if (status == STATUS_OK) {
-        struct weights *weights = alloc_array(1, sizeof *weights);
-        weights->fp8_experts = options->quantization == QUANTIZATION_FP8;
-        struct catalog catalog = {0};
-        catalog_build(&catalog, &config, weights);
-        *bytes = catalog.bytes;
-        catalog_free(&catalog);
-        free(weights);
+        struct weights_options wanted = {.folder = folder,
+                                         .synthetic = options->synthetic_weights,
+                                         .fp8_experts = options->quantization == QUANTIZATION_FP8};
+        status = weights_measure(&config, wanted, bytes, error);
     }
+    free(folder);
     return status;
 }
 
