@@ -40,3 +40,11 @@ def test_the_comparison_notices_dropped_state(launch, build, tmp_path, part):
     else:
         assert excesses["answer_median"] > 3
         assert "prompt_median" not in excesses
+
+
+def test_fp8_experts_add_a_bounded_error(launch, tmp_path):
+    golden = golden_and_model("hybrid", tmp_path)
+    server = launch.serve(*accuracy.DISAGGREGATED, "--quantization=fp8", model=tmp_path)
+    # FP8 has 3 fraction bits to bf16's 7, and only the experts' weights are rounded to it.
+    errors = accuracy.relative_errors(server, golden)
+    assert 1 < errors["prompt_median"] < 4 and 1 < errors["answer_median"] < 4
