@@ -9,7 +9,8 @@
 #define UNSANITIZED __attribute__((no_sanitize("address", "undefined")))
 
 // Compiles a function twice, and picks at load time: one binary runs on any x86-64.
-#if defined(__x86_64__) && !defined(__clang__)
+// The picking would run before ThreadSanitizer has started.
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
 #define VECTORISED UNSANITIZED __attribute__((target_clones("arch=x86-64-v3", "default")))
 #else
 #define VECTORISED UNSANITIZED
