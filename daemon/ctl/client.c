@@ -10,14 +10,18 @@
 #include "common/arith.h"
 #include "daemon/ctl/input.h"
 
+#define ADMIN_SERVICE "/deltad.v1.Admin/"
+
 enum status client_parse(struct client *client, struct command command, int *argc, char **argv,
                          struct error *error) {
     const struct flag shared[] = {
         {"server", "ADDR", "The coordinator's gRPC address", .string = &client->server},
-        {"api-key", "KEY", "The API key, or the admin key for workers, drain and doctor",
-         .string = &client->key},
-        {"api-key-file", "FILE", "The same, from a file's first line; unseen by other users",
-         .string = &client->key_file},
+        {"api-key", "KEY", "The API key", .string = &client->api_key.text},
+        {"api-key-file", "FILE", "The same, from a file's first line, which other users cannot see",
+         .string = &client->api_key.file},
+        {"admin-key", "KEY", "The key for workers, drain and doctor",
+         .string = &client->admin_key.text},
+        {"admin-key-file", "FILE", "The same, from a file", .string = &client->admin_key.file},
         {"tls-ca", "FILE", "Use TLS, trusting the authorities in this PEM file",
          .string = &client->authority},
         {"tls-server-name", "NAME", "The name in the server's certificate, if not its host",
@@ -35,40 +39,40 @@ enum status client_parse(struct client *client, struct command command, int *arg
     return status;
 }
 
-static enum status read_key(struct client *client, struct error *error) {
-    if (client->key != NULL && client->key_file != NULL) {
-        return error_set(error, STATUS_INVALID_ARGUMENT,
-                         "give --api-key or --api-key-file, not both");
+static enum status read_key(struct client_key *key, const char *flag, struct error *error) {
+    if (key->text != NULL && key->file != NULL) {
+        return error_set(error, STATUS_INVALID_ARGUMENT, "give %s or %s-file, not both", flag,
+                         flag);
     }
-    if (client->key == NULL && client->key_file == NULL) {
+    if (key->text == NULL && key->file == NULL) {
         return STATUS_OK;
     }
     struct text_buffer file = {0};
-    if (client->key_file != NULL && input_read(client->key_file, &file, error) != STATUS_OK) {
+    if (key->file != NULL && input_read(key->file, &file, error) != STATUS_OK) {
         text_release(&file);
         return error->status;
     }
-    struct text_span text =
-        text_trimmed(client->key != NULL ? text_of(client->key) : text_view(&file));
+    struct text_span text = text_trimmed(key->text != NULL ? text_of(key->text) : text_view(&file));
     size_t bytes = 0;
     while (bytes < text.bytes && text.data[bytes] != '\n') {
         bytes++;
     }
     text = text_trimmed((struct text_span){text.data, bytes});
     if (text.bytes > 0) {
-        client->authorization = alloc_printf("Bearer %.*s", (int)text.bytes, text.data);
+        key->authorization = alloc_printf("Bearer %.*s", (int)text.bytes, text.data);
     }
     text_release(&file);
-    return client->authorization != NULL
+    return key->authorization != NULL
                ? STATUS_OK
-               : error_set(error, STATUS_INVALID_ARGUMENT, "the API key is empty");
+               : error_set(error, STATUS_INVALID_ARGUMENT, "%s is empty", flag);
 }
 
 enum status client_open(struct client *client, struct error *error) {
     if (client->server_name != NULL && client->authority == NULL) {
         return error_set(error, STATUS_INVALID_ARGUMENT, "--tls-server-name needs --tls-ca");
     }
-    if (read_key(client, error) != STATUS_OK) {
+    if (read_key(&client->api_key, "--api-key", error) != STATUS_OK ||
+        read_key(&client->admin_key, "--admin-key", error) != STATUS_OK) {
         return error->status;
     }
     evthread_use_pthreads();
@@ -90,12 +94,16 @@ void client_close(struct client *client) {
         rpc_destroy(client->rpc);
         event_base_free(client->base);
     }
-    free(client->authorization);
+    free(client->api_key.authorization);
+    free(client->admin_key.authorization);
 }
 
 struct rpc_call *client_start(struct client *client, struct rpc_call_options options) {
-    const char *metadata[] = {"authorization", client->authorization, NULL};
-    options.metadata = client->authorization != NULL ? metadata : NULL;
+    bool is_admin = strncmp(options.path, ADMIN_SERVICE, strlen(ADMIN_SERVICE)) == 0;
+    const struct client_key *key =
+        is_admin && client->admin_key.authorization != NULL ? &client->admin_key : &client->api_key;
+    const char *metadata[] = {"authorization", key->authorization, NULL};
+    options.metadata = key->authorization != NULL ? metadata : NULL;
     return rpc_call_start(client->channel, &options);
 }
 
@@ -119,7 +127,8 @@ enum status client_explain(const struct client *client, const struct error *resu
             client->server, result->message);
     }
     if (result->status == STATUS_UNAUTHENTICATED || result->status == STATUS_PERMISSION_DENIED) {
-        return error_set(error, result->status, "%.400s; see --api-key-file", result->message);
+        return error_set(error, result->status, "%.400s; see --api-key-file and --admin-key-file",
+                         result->message);
     }
     *error = *result;
     return error->status;

@@ -4,10 +4,16 @@
 #include "common/flags.h"
 #include "proto/rpc.h"
 
+struct client_key {
+    const char *text;
+    const char *file;
+    char *authorization; // The header's value, or NULL with no key.
+};
+
 struct client {
     const char *server;
-    const char *key;
-    const char *key_file;
+    struct client_key api_key;
+    struct client_key admin_key;
     const char *authority;
     const char *server_name;
     int64_t timeout_ns; // For client_call; 0 is none.
@@ -15,7 +21,6 @@ struct client {
     struct event_base *base;
     struct rpc *rpc;
     struct rpc_channel *channel;
-    char *authorization; // NULL with no key.
 };
 
 // As flags_parse, with the connection's flags added to the command's.
@@ -25,7 +30,7 @@ enum status client_parse(struct client *client, struct command command, int *arg
 enum status client_open(struct client *client, struct error *error);
 void client_close(struct client *client);
 
-// Adds the key to `options`, and starts the call.
+// Adds the key that the path needs to `options`, and starts the call.
 struct rpc_call *client_start(struct client *client, struct rpc_call_options options);
 
 // Runs callbacks until one of them calls client_wake.

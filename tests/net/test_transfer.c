@@ -25,7 +25,8 @@
 #define PAGE_POOL_BYTES (40 * MIB) // More than the staging holds.
 #define PAGE_BYTES UINT64_C(4112)
 #define PATIENT_NS (120 * NS_PER_S)
-#define IMPATIENT_NS (3 * NS_PER_S)
+// Soft-RoCE runs under emulation, where connecting alone can take seconds.
+#define IMPATIENT_NS ((route.transport == NET_RDMA ? 15 : 3) * NS_PER_S)
 #define IDLE_WATCH_NS (200 * NS_PER_MS)
 
 struct route {
@@ -337,7 +338,7 @@ int main(int argc, char **argv) {
         {"tcp", {NET_TCP, false, false}, COUNT_OF(tests), NULL},
         {"tcp-staged", {NET_TCP, true, true}, 1, NULL},
         {"rdma", {NET_RDMA, false, false}, COUNT_OF(tests), NULL},
-        {"rdma-staged", {NET_RDMA, true, true}, 1, NULL},
+        {"rdma-staged", {NET_RDMA, true, true}, COUNT_OF(tests), NULL},
         {"confined", {NET_AUTO, false, false}, 1, forbid_reading_other_processes},
     };
     int failures = 0;
