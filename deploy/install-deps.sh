@@ -14,7 +14,6 @@ build_packages=(
     pkg-config
     protobuf-c-compiler
     protobuf-compiler
-    python3-numpy
     libevent-dev
     libgrpc-dev
     libibverbs-dev
@@ -37,6 +36,11 @@ test_packages=(
     curl
     git
     iproute2
+    buildah
+    busybox-static
+    debootstrap
+    kmod
+    qemu-system-x86
     openssl
     python3
     python3-venv

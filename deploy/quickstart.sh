@@ -1,5 +1,6 @@
 #!/bin/bash
-# Installs what is missing, builds, and has a prefill and a decode worker answer one prompt.
+# Installs what is missing, builds, and has a prefill and a decode worker answer one prompt
+# with the demo model. It uses the GPU if there is one and nvcc is found.
 #
 #   deploy/quickstart.sh [BIN_FOLDER]    with a folder, it uses the programs that are there
 set -euo pipefail
@@ -44,9 +45,7 @@ deltactl() {
 }
 
 step "Starting a coordinator, a prefill worker and a decode worker"
-model=$scratch/model
-/usr/bin/python3 tools/make_checkpoint.py "$model"
-"$bin/deltad" serve --model "$model" --prefill 1 --decode 1 --disaggregate-above 0 \
+"$bin/deltad" serve --model demo/model --prefill 1 --decode 1 --cache-bytes 1G \
     --grpc "unix:$scratch/grpc" --http 127.0.0.1:0 >"$scratch/log" 2>&1 &
 server=$!
 
@@ -58,8 +57,13 @@ until [[ $(deltactl workers --json 2>/dev/null | grep -c '"state": "ready"') == 
 done
 deltactl workers
 
-step "Streaming an answer. The weights are seeded, not trained, so the text means nothing."
-deltactl generate --timings --seed 1 --max-tokens 48 "What is a delta rule?" ||
+step "The prompt is demo/story.txt: $(wc -w <demo/story.txt) words, with these facts near the start"
+grep --only-matching --max-count=1 'The code for [^.]*\.' demo/story.txt
+echo "..."
+tail --lines=1 demo/story.txt
+
+step "The demo model's answer. The worker that writes it never read the prompt, only its state."
+deltactl generate --timings --temperature 0 --max-tokens 32 --file demo/story.txt ||
     fail "the request failed"
 
 step "Stopping. To serve a real checkpoint: $bin/deltad serve --model DIR"
