@@ -1,0 +1,27 @@
+# Million-token contexts on H200s across nodes. Each worker holds the whole model on one GPU.
+model:
+  maxModelLen: 1048576
+  volume:
+    existingClaim: kimi-linear
+transport:
+  rdmaResource: rdma/hca_shared_devices_a
+coordinator:
+  replicas: 3
+  resources:
+    requests: { cpu: "4", memory: 8Gi }
+prefill:
+  replicas: 8
+  nodeSelector: { nvidia.com/gpu.product: NVIDIA-H200 }
+  autoscaling: { enabled: true, maxReplicas: 16, target: "30" }
+decode:
+  replicas: 4
+  nodeSelector: { nvidia.com/gpu.product: NVIDIA-H200 }
+  autoscaling: { enabled: true, maxReplicas: 8 }
+savedContexts:
+  create: true
+  size: 1Ti
+drainSeconds: 600 # A million tokens take minutes to prefill.
+monitoring:
+  serviceMonitor: true
+  alerts: true
+  dashboard: true

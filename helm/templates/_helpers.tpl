@@ -1,0 +1,150 @@
+{{/* Short enough to be a DNS label with the longest suffix. */}}
+{{- define "deltad.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-deltad" .Release.Name) (contains "deltad" .Release.Name) -}}
+{{- if gt (len $name) 40 -}}
+{{- $name = printf "%s-%s" (trunc 33 $name | trimSuffix "-") (sha256sum $name | trunc 6) -}}
+{{- end -}}
+{{- $name -}}
+{{- end }}
+
+{{/* These two take (list $ COMPONENT). */}}
+{{- define "deltad.selector" -}}
+app.kubernetes.io/name: deltad
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "deltad.labels" -}}
+{{ include "deltad.selector" . }}
+app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end }}
+
+{{/* The pools that have workers, separated by spaces. */}}
+{{- define "deltad.pools" -}}
+{{ if gt (int .Values.prefill.replicas) 0 }}prefill {{ end }}decode
+{{- end }}
+
+{{- define "deltad.keysSecret" -}}
+{{ .Values.auth.existingSecret | default (printf "%s-keys" (include "deltad.name" .)) }}
+{{- end }}
+
+{{- define "deltad.clusterSecret" -}}
+{{ .Values.auth.existingClusterSecret | default (printf "%s-cluster" (include "deltad.name" .)) }}
+{{- end }}
+
+{{/* Empty if the model is in the image. */}}
+{{- define "deltad.modelClaim" -}}
+{{ ternary (printf "%s-model" (include "deltad.name" .)) .Values.model.volume.existingClaim .Values.model.volume.create }}
+{{- end }}
+
+{{/* Empty if contexts cannot be saved. */}}
+{{- define "deltad.contextsClaim" -}}
+{{ ternary (printf "%s-contexts" (include "deltad.name" .)) .Values.savedContexts.existingClaim .Values.savedContexts.create }}
+{{- end }}
+
+{{/* The file that the download leaves when it is whole. */}}
+{{- define "deltad.downloadMark" -}}
+{{- $download := .Values.model.download -}}
+{{ clean .Values.model.path }}/.downloaded-{{ printf "%s@%s" $download.repo $download.revision | sha256sum | trunc 12 }}
+{{- end }}
+
+{{- define "deltad.podBasics" -}}
+automountServiceAccountToken: false
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: { type: RuntimeDefault }
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the capabilities to add. */}}
+{{- define "deltad.confinement" -}}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+    {{- with . }}
+    add: {{ toJson . }}
+    {{- end }}
+{{- end }}
+
+{{- define "deltad.image" -}}
+{{- $tag := .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion .Values.device) -}}
+image: {{ printf "%s:%s" .Values.image.repository $tag | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* Takes the values of the coordinators or of a pool. */}}
+{{- define "deltad.placement" -}}
+nodeSelector: {{ toJson .nodeSelector }}
+tolerations: {{ toJson .tolerations }}
+affinity: {{ toJson .affinity }}
+{{- end }}
+
+{{/* Takes a map. */}}
+{{- define "deltad.env" -}}
+{{- with . -}}
+env:
+  {{- range $name, $value := . }}
+  - { name: {{ quote $name }}, value: {{ quote $value }} }
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* What coordinators and workers share: arguments, mounts, volumes, and the wait for the model. */}}
+{{- define "deltad.sharedArgs" -}}
+- {{ printf "--model=%s" .Values.model.path | quote }}
+{{- with .Values.model.maxModelLen }}
+- --max-model-len={{ int . }}
+{{- end }}
+- --cluster-cert=/run/deltad/cluster/tls.crt
+- --cluster-key=/run/deltad/cluster/tls.key
+- --cluster-ca=/run/deltad/cluster/ca.crt
+- --grace-period={{ int .Values.drainSeconds }}
+- --log-level={{ .Values.logs.level }}
+- --log-format={{ .Values.logs.format }}
+{{- end }}
+
+{{- define "deltad.sharedMounts" -}}
+- { name: cluster, mountPath: /run/deltad/cluster, readOnly: true }
+- { name: tmp, mountPath: /tmp }
+{{- if include "deltad.modelClaim" . }}
+- { name: model, mountPath: /models, readOnly: true }
+{{- end }}
+{{- end }}
+
+{{- define "deltad.sharedVolumes" -}}
+- name: cluster
+  secret: { secretName: {{ include "deltad.clusterSecret" . | quote }}, defaultMode: 0440 }
+- name: tmp
+  emptyDir: {}
+{{- with include "deltad.modelClaim" . }}
+- name: model
+  persistentVolumeClaim: { claimName: {{ quote . }}, readOnly: true }
+{{- end }}
+{{- end }}
+
+{{- define "deltad.awaitModel" -}}
+{{- if .Values.model.download.enabled -}}
+initContainers:
+  - name: await-model
+    {{- include "deltad.image" . | nindent 4 }}
+    command: [sh, -c, 'echo "waiting for the download Job"; until [ -e "$1" ]; do sleep 5; done', sh]
+    args: [{{ include "deltad.downloadMark" . | quote }}]
+    volumeMounts:
+      - { name: model, mountPath: /models, readOnly: true }
+    {{- include "deltad.confinement" list | nindent 4 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,101 @@
+"""The chart's pods as real processes from the CPU image, so that the two cannot drift apart."""
+
+import base64
+import json
+import re
+from types import SimpleNamespace
+
+import pytest
+from kube import CHART, Release, example
+from node import Node
+from shell import run
+
+CAP_IPC_LOCK = 14
+
+
+def add_certificate(release, folder):
+    key, certificate = folder / "tls.key", folder / "tls.crt"
+    subject = ["-subj", "/CN=deltad.test", "-addext", "subjectAltName=DNS:deltad.test"]
+    run("openssl", "req", "-x509", "-noenc", *subject, "-keyout", key, "-out", certificate)
+    files = [key, certificate, f"ca.crt={certificate}"]
+    release.kubectl("create", "secret", "generic", "front", *(f"--from-file={f}" for f in files))
+
+
+@pytest.fixture(scope="module", params=["http", "https"])
+def running(request, api, image_root, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("node")
+    release = Release(api, f"pods-{request.param}", "restricted")
+    values = [*example("cpu-demo"), "--set=savedContexts.create=true,monitoring.alerts=true"]
+    if request.param == "https":
+        add_certificate(release, folder)
+        values += ["--set=tls.existingSecret=front,tls.serverName=deltad.test"]
+    release.apply(*values)
+    pods = {name: release.pod(name) for name in ["coordinator", "prefill", "decode"]}
+    with Node(release, image_root, folder) as node:
+        # As in a real install, the coordinator starts before the pools' names exist.
+        containers = {name: node.start(pod) for name, pod in pods.items()}
+        node.await_probe(pods["coordinator"], containers["coordinator"], "startupProbe")
+        assert not node.probe(pods["coordinator"], "readinessProbe")
+        for name in ["prefill", "decode", "coordinator"]:
+            for kind in ["startupProbe", "readinessProbe", "livenessProbe"]:
+                node.await_probe(pods[name], containers[name], kind)
+            node.publish(pods[name])
+        url = f"{request.param}://{node.address(pods['coordinator'])}:8000"
+        yield SimpleNamespace(release=release, node=node, pods=pods, url=url)
+
+        for container in containers.values():
+            assert container.terminate() == 0, container.log
+            assert all(json.loads(line) for line in container.log.splitlines())
+
+
+def test_helm_test_gets_an_answer_whose_state_crossed_between_pods(running):
+    container = running.node.start(running.release.test_pod())
+    assert container.wait() == 0, container.log
+    assert "demo model" in container.log
+    assert " MB by tcp" in container.log
+
+
+def test_only_a_client_with_the_key_is_served(running):
+    [keys] = running.release.get("secrets", "coordinator")
+    key = base64.b64decode(keys["data"]["api-key"]).decode()
+    body = {"model": "deltad-demo", "messages": [{"role": "user", "content": "Hello"}]}
+    request = [f"{running.url}/v1/chat/completions", "--json", json.dumps(body)]
+    assert running.node.fetch(*request)[0] == 401
+    status, answer = running.node.fetch(*request, "--header", f"Authorization: Bearer {key}")
+    assert status == 200
+    assert json.loads(answer)["choices"][0]["message"]["content"]
+    assert not any(key in container.log for container in running.node.containers)
+
+
+def test_a_peer_with_no_certificate_is_refused(running):
+    url = f"https://{running.node.address(running.pods['decode'])}:50052/"
+    post = ["--http2", "--data", "", "--header", "content-type: application/grpc"]
+    assert running.node.fetch(url, *post)[0] == 0
+    [ours] = running.node.folder.glob("0-cluster")
+    certificate = ["--cert", ours / "tls.crt", "--key", ours / "tls.key"]
+    assert running.node.fetch(url, *post, *certificate)[0] == 200
+
+
+def test_the_alerts_and_the_dashboard_name_metrics_that_exist(running):
+    [rules] = running.release.get("prometheusrules")
+    text = json.dumps(rules["spec"]) + (CHART / "files/dashboard.json").read_text()
+    names = {name.removesuffix("_bucket") for name in re.findall(r"(?:vllm:|deltad_)\w+", text)}
+    page = running.node.fetch(f"{running.url}/metrics")[1]
+    assert len(names) > 10
+    assert names <= set(re.findall(r"^# TYPE (\S+)", page, re.MULTILINE))
+
+
+def test_an_rdma_worker_gets_ipc_lock_and_names_a_missing_device(api, image_root, tmp_path):
+    release = Release(api, "pods-rdma", "privileged")
+    rdma = "--set=transport.kind=rdma,transport.rdmaResource=rdma/test"
+    release.apply(*example("cpu-demo"), rdma)
+    pod = release.pod("decode")
+    launcher = pod["spec"]["containers"][0]["command"][:-1]
+    with Node(release, image_root, tmp_path) as node:
+        status = node.start(pod, [*launcher, "cat", "/proc/self/status"])
+        assert status.wait() == 0, status.log
+        assert int(re.search(r"CapEff:\s+(\w+)", status.log)[1], 16) == 1 << CAP_IPC_LOCK
+
+        worker = node.start(pod)
+        assert worker.wait() == 1
+        assert "there is no RDMA device" in worker.log.splitlines()[-1]
