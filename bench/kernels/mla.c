@@ -21,21 +21,25 @@ struct workload {
     int32_t count; // 1 is decode.
     int32_t length;
     int32_t calls;
+    bool fp8_cache;
 };
 
 static const struct workload WORKLOADS[] = {
-    {"mla_decode_1x4k", 1, 1, 4 * KILO, 280},
-    {"mla_decode_1x32k", 1, 1, 32 * KILO, 140},
-    {"mla_decode_1x128k", 1, 1, 128 * KILO, 140},
-    {"mla_decode_1x1m", 1, 1, MEGA, 28},
-    {"mla_decode_8x4k", 8, 1, 4 * KILO, 140},
-    {"mla_decode_64x8k", 64, 1, 8 * KILO, 28},
-    {"mla_decode_256x1k", 256, 1, KILO, 28},
-    {"mla_suffix_4_on_1m", 1, 4, MEGA, 7},
-    {"mla_suffix_256_on_1m", 1, 256, MEGA, 1},
-    {"mla_prefill_64x128", 64, 128, 128, 14},
-    {"mla_prefill_8k", 1, 8 * KILO, 8 * KILO, 14},
-    {"mla_prefill_128k", 1, 128 * KILO, 128 * KILO, 1},
+    {"mla_decode_1x4k", 1, 1, 4 * KILO, 280, false},
+    {"mla_decode_1x32k", 1, 1, 32 * KILO, 140, false},
+    {"mla_decode_1x128k", 1, 1, 128 * KILO, 140, false},
+    {"mla_decode_1x1m", 1, 1, MEGA, 28, false},
+    {"mla_decode_8x4k", 8, 1, 4 * KILO, 140, false},
+    {"mla_decode_64x8k", 64, 1, 8 * KILO, 28, false},
+    {"mla_decode_256x1k", 256, 1, KILO, 28, false},
+    {"mla_fp8_decode_1x4k", 1, 1, 4 * KILO, 280, true},
+    {"mla_fp8_decode_1x128k", 1, 1, 128 * KILO, 140, true},
+    {"mla_fp8_decode_64x8k", 64, 1, 8 * KILO, 28, true},
+    {"mla_suffix_4_on_1m", 1, 4, MEGA, 7, false},
+    {"mla_suffix_256_on_1m", 1, 256, MEGA, 1, false},
+    {"mla_prefill_64x128", 64, 128, 128, 14, false},
+    {"mla_prefill_8k", 1, 8 * KILO, 8 * KILO, 14, false},
+    {"mla_prefill_128k", 1, 128 * KILO, 128 * KILO, 1, false},
 };
 
 struct calls {
@@ -61,8 +65,13 @@ static void measure(const struct workload *work) {
     for (int32_t i = 0; i < work->rows; i++) {
         rows[i] = (struct row){.count = work->count, .position = work->length - work->count};
     }
-    struct attention_shape shape = {HEADS, rows, work->rows, work->count == 1 ? work->rows : 0,
-                                    .layers = LAYERS};
+    struct attention_shape shape = {HEADS,
+                                    rows,
+                                    work->rows,
+                                    work->count == 1 ? work->rows : 0,
+                                    .layers = LAYERS,
+                                    .fp8_cache = work->fp8_cache,
+                                    .appended_history = work->fp8_cache};
     struct calls calls = {.attention = attention_open(rig, shape)};
     for (int32_t first = 0; work->count > CHUNK_TOKENS && first < work->count;
          first += CHUNK_TOKENS) {

@@ -17,7 +17,7 @@ enum {
 typedef int8_t narrow_run __attribute__((vector_size(RUN), aligned(1), may_alias));
 typedef int16_t wide_run __attribute__((vector_size(RUN * sizeof(bf16)), aligned(2), may_alias));
 
-static uint8_t fp8_from_float(float value) {
+uint8_t fp8_from_float(float value) {
     if (isnan(value)) {
         return 0;
     }
@@ -48,7 +48,7 @@ void cpu_quantize(struct queue *queue, const struct quantize_args *args) {
 
 // A normal number only needs its exponent's bias changed. A subnormal m / 512 is put together from
 // the line that its three binades lie on in bf16, which avoids slow subnormal float arithmetic.
-VECTORISED static void widen_fp8(const uint8_t *in, size_t count, bf16 *out) {
+VECTORISED void fp8_widen(const uint8_t *in, size_t count, bf16 *out) {
     for (size_t i = 0; i < count; i += RUN) {
         wide_run bits = __builtin_convertvector(*(const narrow_run *)(in + i), wide_run);
         wide_run m = bits & 0x7f;
@@ -75,7 +75,7 @@ static void apply_block(const void *context, size_t block) {
     size_t rows = MIN(BLOCK_ROWS, product->rows - first);
     bf16 *wide = alloc_array(rows * product->columns, sizeof *wide);
     float *sums = alloc_array(product->lines * rows, sizeof *sums);
-    widen_fp8(product->matrix.values + first * product->columns, rows * product->columns, wide);
+    fp8_widen(product->matrix.values + first * product->columns, rows * product->columns, wide);
     matrix_dot(matrix_packed(wide, rows, product->columns), product->in, product->lines, sums);
     for (size_t line = 0; line < product->lines; line++) {
         float *out = product->out + line * product->rows + first;

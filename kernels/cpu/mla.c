@@ -5,6 +5,7 @@
 
 #include "common/alloc.h"
 #include "common/arith.h"
+#include "kernels/cpu/fp8.h"
 #include "kernels/cpu/matrix.h"
 #include "kernels/cpu/ops.h"
 #include "kernels/cpu/vector.h"
@@ -29,13 +30,50 @@ struct softmax {
     float total;
 };
 
-static bf16 *cache_line(const struct mla_args *args, const struct row *row, size_t position) {
+static uint8_t *cache_line(const struct mla_args *args, const struct row *row, size_t position) {
     size_t page = args->batch.pages[row->first_page + position / PAGE_TOKENS];
-    return (bf16 *)(args->cache + page * args->page_bytes) + position % PAGE_TOKENS * MLA_CACHE_DIM;
+    return (uint8_t *)args->cache + page * args->page_bytes +
+           position % PAGE_TOKENS * MLA_LINE_BYTES(args->fp8_cache);
 }
 
 static const bf16 *projected_line(const struct mla_args *args, const struct row *row, size_t t) {
     return args->projected + (row->first_token + t) * MLA_PROJECTED_WIDTH(args->heads);
+}
+
+static void write_fp8_line(const struct mla_args *args, const float *raw, uint8_t *line) {
+    float squares = sum_of_squares(raw, MLA_LATENT_DIM);
+    float scale =
+        MLA_FP8_SCALE / sqrtf(squares / MLA_LATENT_DIM + args->weights.latent_norm.epsilon);
+    for (size_t i = 0; i < MLA_LATENT_DIM; i++) {
+        line[i] = fp8_from_float(raw[i] * scale);
+    }
+    bf16 *key = (bf16 *)(line + MLA_LATENT_DIM);
+    narrow(raw + MLA_LATENT_DIM, MLA_SHARED_KEY_DIM, key);
+    if (!isfinite(squares)) {
+        key[0] = bf16_from_float(NAN);
+    }
+}
+
+VECTORISED static void widen_fp8_line(const uint8_t *line, const bf16 *restrict gain,
+                                      bf16 *restrict wide) {
+    fp8_widen(line, MLA_LATENT_DIM, wide);
+    for (size_t i = 0; i < MLA_LATENT_DIM; i++) {
+        wide[i] = bf16_from_float(bf16_to_float(wide[i]) * bf16_to_float(gain[i]) / MLA_FP8_SCALE);
+    }
+    memcpy(wide + MLA_LATENT_DIM, line + MLA_LATENT_DIM, MLA_SHARED_KEY_DIM * sizeof *wide);
+}
+
+// `keys` lines of one page in bf16: as they lie, or widened into `spare`.
+static struct matrix read_page(const struct mla_args *args, const uint8_t *lines, size_t keys,
+                               bf16 *spare) {
+    if (!args->fp8_cache) {
+        return matrix_packed((const bf16 *)lines, keys, MLA_CACHE_DIM);
+    }
+    for (size_t i = 0; i < keys; i++) {
+        widen_fp8_line(lines + i * MLA_FP8_LINE_BYTES, args->weights.latent_norm.gain,
+                       spare + i * MLA_CACHE_DIM);
+    }
+    return matrix_packed(spare, keys, MLA_CACHE_DIM);
 }
 
 static void append_latents(const struct mla_args *args, const struct row *row) {
@@ -43,8 +81,13 @@ static void append_latents(const struct mla_args *args, const struct row *row) {
         const bf16 *raw = projected_line(args, row, t) + (size_t)args->heads * MLA_QUERY_DIM;
         float line[MLA_CACHE_DIM];
         widen(raw, MLA_CACHE_DIM, line);
-        normalize(args->weights.latent_norm, line, MLA_LATENT_DIM, line);
-        narrow(line, MLA_CACHE_DIM, cache_line(args, row, row->position + t));
+        uint8_t *cached = cache_line(args, row, row->position + t);
+        if (args->fp8_cache) {
+            write_fp8_line(args, line, cached);
+        } else {
+            normalize(args->weights.latent_norm, line, MLA_LATENT_DIM, line);
+            narrow(line, MLA_CACHE_DIM, (bf16 *)cached);
+        }
     }
 }
 
@@ -115,10 +158,11 @@ static void attend(const void *context, size_t index) {
         softmaxes[q] = (struct softmax){.largest = -INFINITY};
     }
 
+    bf16 *spare = args->fp8_cache ? alloc_array(PAGE_TOKENS, MLA_BF16_LINE_BYTES) : NULL;
     size_t block_end = row->position + (block.first + block.count - 1) / args->heads + 1;
     for (size_t start = 0; start < block_end; start += PAGE_TOKENS) {
         size_t keys = MIN(PAGE_TOKENS, block_end - start);
-        struct matrix page = matrix_packed(cache_line(args, row, start), keys, MLA_CACHE_DIM);
+        struct matrix page = read_page(args, cache_line(args, row, start), keys, spare);
         matrix_dot(page, queries, block.count, scores);
         for (size_t q = 0; q < block.count; q++) {
             size_t end = row->position + (block.first + q) / args->heads + 1;
@@ -128,6 +172,7 @@ static void attend(const void *context, size_t index) {
         page.columns = MLA_LATENT_DIM;
         matrix_mix(page, scores, block.count, sums);
     }
+    free(spare);
 
     for (size_t q = 0; q < block.count; q++) {
         expand_value(args, row, block.first + q, sums + q * MLA_LATENT_DIM, softmaxes[q].total);

@@ -1,7 +1,7 @@
 // Latent attention: sends each row of a batch to the form that suits it. Decode rows and short
 // suffixes attend over the cache as it is (mla_absorbed.cuh); other prefill rows expand it into
 // keys and values first (mla_expanded.cuh).
-#include "kernels/cuda/mla.cuh"
+#include "kernels/cuda/mla_cache.cuh"
 #include "kernels/cuda/ops.cuh"
 
 constexpr int APPEND_WARPS = 8;

@@ -7,7 +7,6 @@
 #include <cfloat>
 
 constexpr float MLA_SCORE_SCALE = 0.104117546f; // log2(e) / sqrt(192): softmax is in base 2.
-constexpr int MLA_LINE_BYTES = MLA_CACHE_DIM * sizeof(bf16);
 constexpr int MLA_EXPANDED_DIM = MLA_HEAD_KEY_DIM + MLA_VALUE_DIM;
 constexpr int PIECE = 8;  // Values in 16 bytes.
 constexpr int PANEL = 64; // Values in one 128-byte line of a swizzled tile.
@@ -85,54 +84,8 @@ DEVICE_INLINE uint4 pack_piece(const float (&values)[PIECE]) {
             pack_bf16(values[4], values[5]), pack_bf16(values[6], values[7])};
 }
 
-DEVICE_INLINE uint4 *mla_cache_line(const mla_args &args, int page, int line) {
-    return reinterpret_cast<uint4 *>(args.cache + page * args.page_bytes + line * MLA_LINE_BYTES);
-}
-
 DEVICE_INLINE const bf16 *mla_projected(const mla_args &args, int token, int head) {
     return args.projected + size_t(token) * MLA_PROJECTED_WIDTH(args.heads) + head * MLA_QUERY_DIM;
-}
-
-// One warp norms a token's latent and puts it in the cache, with the shared key. It waits for the
-// kernels before it once it has the address and the gains.
-DEVICE_INLINE void mla_append(const mla_args &args, int token, int first_page, int position) {
-    constexpr int PIECES = MLA_LATENT_DIM / PIECE / WARP;
-    int lane = threadIdx.x % WARP;
-    int page = args.batch.pages[first_page + position / PAGE_TOKENS];
-    uint4 *line = mla_cache_line(args, page, position % PAGE_TOKENS);
-    float gains[PIECES][PIECE];
-#pragma unroll
-    for (int i = 0; i < PIECES; i++) {
-        const bf16 *gain = args.weights.latent_norm.gain + (i * WARP + lane) * PIECE;
-        unpack_piece(gains[i], load_piece(gain));
-    }
-    wait_for_prior_kernels();
-
-    const bf16 *raw = mla_projected(args, token, args.heads);
-    int key_piece = PIECES * WARP + lane % (MLA_SHARED_KEY_DIM / PIECE);
-    uint4 key = load_piece(raw + key_piece * PIECE);
-    float values[PIECES][PIECE];
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < PIECES; i++) {
-        unpack_piece(values[i], load_piece(raw + (i * WARP + lane) * PIECE));
-#pragma unroll
-        for (float value : values[i]) {
-            squares += value * value;
-        }
-    }
-    float scale = rsqrtf(warp_sum(squares) / MLA_LATENT_DIM + args.weights.latent_norm.epsilon);
-#pragma unroll
-    for (int i = 0; i < PIECES; i++) {
-#pragma unroll
-        for (int j = 0; j < PIECE; j++) {
-            values[i][j] *= scale * gains[i][j];
-        }
-        line[i * WARP + lane] = pack_piece(values[i]);
-    }
-    if (lane < MLA_SHARED_KEY_DIM / PIECE) {
-        line[key_piece] = key;
-    }
 }
 
 // The last index below `count` whose key is at most `value`. Keys ascend, and the first qualifies.

@@ -5,11 +5,12 @@
 // Each loads its weights or its first tiles while the kernels before it still run.
 #pragma once
 
-#include "kernels/cuda/mla.cuh"
+#include "kernels/cuda/mla_cache.cuh"
 
 constexpr int HEAD_GROUP = 32;         // Heads that one block attends for.
 constexpr int DECODE_TILE = 64;        // Cached tokens that it takes at a time.
 constexpr int MAX_DECODE_BLOCKS = 144; // Hopper has no more multiprocessors.
+constexpr int FIRST_GROUP_BARRIER = 1;
 
 // A block's result for a row goes in slot `block + row`, which no other pair has, since both
 // ascend together. Heads are padded to whole groups; those added hold anything.
@@ -33,7 +34,7 @@ struct split {
     int warp_units[WARPGROUP / WARP];
 };
 
-// Called by a whole block of WARPGROUP threads. Returns the share.
+// Called by a block's first warpgroup. Returns the share.
 DEVICE_INLINE int split_rows(split &split, const batch &batch, int blocks) {
     constexpr int ROWS = MAX_BATCH_ROWS / WARPGROUP;
     int lane = threadIdx.x % WARP;
@@ -58,7 +59,7 @@ DEVICE_INLINE int split_rows(split &split, const batch &batch, int blocks) {
     if (lane == WARP - 1) {
         split.warp_units[warp] = through;
     }
-    __syncthreads();
+    named_sync(FIRST_GROUP_BARRIER, WARPGROUP);
     int before = through - own;
     for (int i = 0; i < warp; i++) {
         before += split.warp_units[i];
@@ -70,6 +71,6 @@ DEVICE_INLINE int split_rows(split &split, const batch &batch, int blocks) {
     if (threadIdx.x == 0) {
         split.start[0] = 0;
     }
-    __syncthreads();
+    named_sync(FIRST_GROUP_BARRIER, WARPGROUP);
     return max(CEIL_DIV(split.start[MAX_BATCH_ROWS], blocks), 1);
 }

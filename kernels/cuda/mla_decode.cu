@@ -1,42 +1,36 @@
-// Attention of absorbed queries over the paged cache: one warpgroup on each multiprocessor.
+// Attention of absorbed queries over the paged cache. A block on each multiprocessor has one
+// warpgroup that computes and one that brings tiles (mla_tiles.cuh).
 //
 // Tiling. Both products are transposed, so that tokens and latent columns fill wgmma's 64 rows
 // and 32 heads waste nothing: scores[64 tokens][32] = tile . queries, then
 // sums[512][32] += transposed tile . weights.
 //
-// Memory. Shared memory holds two 72 KB tiles, the queries and the weights. A row's last tile is
-// fetched from before its start, so that the copy engine fills its first lines with zeros and
-// never reads past the length. Its line 0 then gets the new token, the only thing in the cache
-// that has to wait for the kernel before.
+// Memory. Shared memory holds two 72 KB tiles, one row's queries and one tile's weights.
 //
-// Barriers. Thread 0 starts all copies, which end on `tile_ready` and `queries_ready`. Each tile
-// has three __syncthreads(): for the warps' maxima, for the weights, and before its refill.
-#include "kernels/cuda/mla_absorbed.cuh"
+// Barriers. Each tile has a `full` and an `empty`, and queries arrive on `queries_ready`. The
+// computing warps meet twice a tile: to share their maxima, and then their weights.
+#include "kernels/cuda/mla_tiles.cuh"
 
 namespace {
 
 constexpr int WARPS = WARPGROUP / WARP;
-constexpr int STAGES = 2;
-constexpr int PANELS = MLA_CACHE_DIM / PANEL;
-constexpr int LATENT_PANELS = MLA_LATENT_DIM / PANEL;
-constexpr int PAGE_TILES = PAGE_TOKENS / DECODE_TILE;
-constexpr int TILE_PANEL_BYTES = DECODE_TILE * PANEL_LINE_BYTES;
 constexpr int QUERY_PANEL_BYTES = HEAD_GROUP * PANEL_LINE_BYTES;
 constexpr int LANE_HEADS = HEAD_GROUP / 4;
 constexpr int FRAGMENT = HEAD_GROUP / 2; // A thread's part of a 64 x 32 product.
-constexpr int NO_ROW = -1;
+constexpr int COMPUTE_REGISTERS = 200;
+
+// Few enough to leave room for the kernels before and after this one.
+template <bool FP8>
+constexpr int LOAD_REGISTERS = FP8 ? 136 : 40;
 
 struct shared_memory {
-    char tiles[STAGES][PANELS][TILE_PANEL_BYTES];
-    char queries[PANELS][QUERY_PANEL_BYTES];
+    tile_ring ring;
+    char queries[CACHE_PANELS][QUERY_PANEL_BYTES];
     char weights[QUERY_PANEL_BYTES];
     float maxima[WARPS][4][LANE_HEADS];
     float totals[WARPS][4][LANE_HEADS];
-    uint64_t tile_ready[STAGES];
     uint64_t queries_ready;
-    int position[MAX_BATCH_ROWS];
-    int first_page[MAX_BATCH_ROWS];
-    struct split split;
+    struct schedule schedule;
 };
 
 // Lane 4g + t holds lines g and g + 8 of its warp's 16, for heads 8j + 2t and 8j + 2t + 1.
@@ -54,48 +48,6 @@ DEVICE_INLINE int group_head(int lane_head) {
     return lane_head / 2 * 8 + threadIdx.x % 4 * 2 + lane_head % 2;
 }
 
-struct tile {
-    int row;
-    int page;
-    int place;  // Among the page's tiles.
-    int cached; // Tokens before the new one. Under DECODE_TILE in a row's last tile alone.
-};
-
-struct cursor {
-    int unit;
-    int end;
-    int row;
-};
-
-DEVICE_INLINE tile next_tile(cursor &at, const shared_memory &shared, const batch &batch) {
-    const int *start = shared.split.start;
-    if (at.unit < at.end && at.unit >= start[at.row + 1]) {
-        at.row = last_at_most(batch.row_count, at.unit, [&](int i) { return start[i]; });
-        at.unit = max(at.unit, start[at.row] + 1);
-    }
-    if (at.unit >= at.end) {
-        return {NO_ROW, 0, 0, 0};
-    }
-    int index = at.unit++ - start[at.row] - 1;
-    return {at.row, batch.pages[shared.first_page[at.row] + index / PAGE_TILES], index % PAGE_TILES,
-            min(shared.position[at.row] - index * DECODE_TILE, DECODE_TILE)};
-}
-
-DEVICE_INLINE void fetch_tile(shared_memory &shared, const CUtensorMap &cache, const tile &tile,
-                              int stage) {
-    if (threadIdx.x != 0 || tile.row == NO_ROW) {
-        return;
-    }
-    uint32_t barrier = shared_address(&shared.tile_ready[stage]);
-    barrier_arrive_expecting(barrier, sizeof shared.tiles[stage]);
-    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".L2::cache_hint [%0], [%1, {0, %2, 0, %3, %4}], [%5], %6;" ::"r"(
-                     shared_address(shared.tiles[stage])),
-                 "l"(&cache), "r"(tile.cached - DECODE_TILE), "r"(tile.place), "r"(tile.page),
-                 "r"(barrier), "l"(EVICT_FIRST)
-                 : "memory");
-}
-
 DEVICE_INLINE void fetch_queries(shared_memory &shared, const absorbed_work &work, int row) {
     if (threadIdx.x != 0 || row == NO_ROW) {
         return;
@@ -107,27 +59,8 @@ DEVICE_INLINE void fetch_queries(shared_memory &shared, const absorbed_work &wor
               sizeof shared.queries, barrier);
 }
 
-DEVICE_INLINE void await_tile(shared_memory &shared, const mla_args &args, const tile &tile,
-                              int step) {
-    constexpr int LINE_PIECES = MLA_CACHE_DIM / PIECE;
-    int stage = step % STAGES;
-    uint32_t barrier = shared_address(&shared.tile_ready[stage]);
-    if (tile.cached == DECODE_TILE) {
-        barrier_wait(barrier, step / STAGES % 2);
-        return;
-    }
-    const uint4 *line = mla_cache_line(args, tile.page, tile.place * DECODE_TILE + tile.cached);
-    uint4 piece = load_piece(line + threadIdx.x % LINE_PIECES);
-    barrier_wait(barrier, step / STAGES % 2);
-    if (threadIdx.x < LINE_PIECES) {
-        reinterpret_cast<uint4 *>(shared.tiles[stage][threadIdx.x / 8])[threadIdx.x % 8] = piece;
-    }
-    async_fence();
-    __syncthreads();
-}
-
 DEVICE_INLINE void score(float (&scores)[FRAGMENT], const shared_memory &shared, int stage) {
-    uint64_t tile = swizzled_operand(shared_address(shared.tiles[stage]));
+    uint64_t tile = swizzled_operand(shared_address(shared.ring.tiles[stage]));
     uint64_t queries = swizzled_operand(shared_address(shared.queries));
     wgmma_fence();
 #pragma unroll
@@ -160,14 +93,14 @@ DEVICE_INLINE void share_with_block(float (&warps)[WARPS][4][LANE_HEADS],
 DEVICE_INLINE void mask_and_share_maxima(float (&scores)[FRAGMENT], shared_memory &shared,
                                          const tile &tile) {
     int line = threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4;
-    int first_cached = DECODE_TILE - tile.cached;
+    int blank = DECODE_TILE - tile.tokens;
     float maxima[LANE_HEADS];
 #pragma unroll
     for (int head = 0; head < LANE_HEADS; head++) {
         float &upper = scores[fragment_index(head, 0)];
         float &lower = scores[fragment_index(head, 1)];
-        upper = line == 0 || line >= first_cached ? upper * MLA_SCORE_SCALE : -INFINITY;
-        lower = line + 8 >= first_cached ? lower * MLA_SCORE_SCALE : -INFINITY;
+        upper = line >= blank ? upper * MLA_SCORE_SCALE : -INFINITY;
+        lower = line + 8 >= blank ? lower * MLA_SCORE_SCALE : -INFINITY;
         maxima[head] = fmaxf(upper, lower);
     }
     share_with_block(shared.maxima, maxima, [](float a, float b) { return fmaxf(a, b); });
@@ -212,7 +145,7 @@ DEVICE_INLINE void weigh(running &run, float (&scores)[FRAGMENT], shared_memory 
 }
 
 DEVICE_INLINE void add_latents(running &run, const shared_memory &shared, int stage) {
-    uint64_t tile = swizzled_operand(shared_address(shared.tiles[stage]), TILE_PANEL_BYTES);
+    uint64_t tile = swizzled_operand(shared_address(shared.ring.tiles[stage]), TILE_PANEL_BYTES);
     uint64_t weights = swizzled_operand(shared_address(shared.weights));
 #pragma unroll
     for (auto &sums : run.sums) {
@@ -255,7 +188,7 @@ DEVICE_INLINE void store_partial(const running &run, shared_memory &shared,
         }
     }
     share_with_block(shared.totals, run.total, [](float a, float b) { return a + b; });
-    __syncthreads();
+    named_sync(FIRST_GROUP_BARRIER, WARPGROUP);
     if (threadIdx.x < 4) {
 #pragma unroll
         for (int head = 0; head < LANE_HEADS; head++) {
@@ -269,37 +202,11 @@ DEVICE_INLINE void store_partial(const running &run, shared_memory &shared,
     }
 }
 
-DEVICE_INLINE cursor start_block(shared_memory &shared, const batch &batch, int blocks) {
-    if (threadIdx.x == 0) {
-        for (uint64_t &barrier : shared.tile_ready) {
-            barrier_init(shared_address(&barrier), 1);
-        }
-        barrier_init(shared_address(&shared.queries_ready), 1);
-        async_fence();
-    }
-    for (int i = threadIdx.x; i < batch.row_count; i += WARPGROUP) {
-        shared.position[i] = batch.rows[i].position;
-        shared.first_page[i] = batch.rows[i].first_page;
-    }
-    int share = split_rows(shared.split, batch, blocks);
-    int first = blockIdx.x * share;
-    return {first, min(first + share, shared.split.start[MAX_BATCH_ROWS]), NO_ROW};
-}
-
-__global__ __maxnreg__(208) void mla_decode_kernel(const __grid_constant__ CUtensorMap cache,
-                                                   mla_args args, absorbed_work work) {
-    extern __shared__ __align__(1024) char memory[];
-    shared_memory &shared = *reinterpret_cast<shared_memory *>(memory);
-    let_next_kernel_start();
-    cursor at = start_block(shared, args.batch, work.blocks);
-    tile now = next_tile(at, shared, args.batch);
-    tile next = next_tile(at, shared, args.batch);
-    fetch_tile(shared, cache, now, 0);
-    fetch_tile(shared, cache, next, 1);
+DEVICE_INLINE void attend(shared_memory &shared, cursor tiles, const absorbed_work &work) {
+    tile now = tiles.next();
     wait_for_prior_kernels();
     fetch_queries(shared, work, now.row);
-
-    for (int step = 0, rows_done = 0; now.row != NO_ROW; rows_done++) {
+    for (unsigned step = 0, rows_done = 0; now.row != NO_ROW; rows_done++) {
         int row = now.row;
         running run = {};
 #pragma unroll
@@ -307,38 +214,94 @@ __global__ __maxnreg__(208) void mla_decode_kernel(const __grid_constant__ CUten
             maximum = -INFINITY;
         }
         do {
-            tile after = next_tile(at, shared, args.batch);
-            int stage = step % STAGES;
+            tile next = tiles.next();
+            int stage = step % TILE_STAGES;
             float scores[FRAGMENT];
-            await_tile(shared, args, now, step++);
+            barrier_wait(shared_address(&shared.ring.full[stage]), step++ / TILE_STAGES % 2);
             barrier_wait(shared_address(&shared.queries_ready), rows_done % 2);
             score(scores, shared, stage);
             mask_and_share_maxima(scores, shared, now);
-            __syncthreads();
+            named_sync(FIRST_GROUP_BARRIER, WARPGROUP);
             if (next.row != row) {
                 fetch_queries(shared, work, next.row);
             }
             weigh(run, scores, shared);
-            __syncthreads();
+            named_sync(FIRST_GROUP_BARRIER, WARPGROUP);
             add_latents(run, shared, stage);
-            __syncthreads();
-            fetch_tile(shared, cache, after, stage);
+            if (threadIdx.x % WARP == 0) {
+                barrier_arrive(shared_address(&shared.ring.empty[stage]));
+            }
             now = next;
-            next = after;
         } while (now.row == row);
         store_partial(run, shared, work, row);
     }
 }
 
+DEVICE_INLINE void prepare(shared_memory &shared, const batch &batch, int blocks, int loaders) {
+    if (threadIdx.x < WARPGROUP) {
+        int share = split_rows(shared.schedule.split, batch, blocks);
+        if (threadIdx.x == 0) {
+            shared.schedule.share = share;
+        }
+    } else {
+        for (int i = threadIdx.x - WARPGROUP; i < batch.row_count; i += WARPGROUP) {
+            shared.schedule.position[i] = batch.rows[i].position;
+            shared.schedule.first_page[i] = batch.rows[i].first_page;
+        }
+    }
+    if (threadIdx.x == 2 * WARPGROUP - 1) {
+        for (int stage = 0; stage < TILE_STAGES; stage++) {
+            barrier_init(shared_address(&shared.ring.full[stage]), loaders);
+            barrier_init(shared_address(&shared.ring.empty[stage]), WARPS);
+        }
+        barrier_init(shared_address(&shared.queries_ready), 1);
+        async_fence();
+    }
+    __syncthreads();
+}
+
+template <bool FP8>
+__global__ __maxnreg__((COMPUTE_REGISTERS + LOAD_REGISTERS<FP8>) /
+                       2) void mla_decode_kernel(const __grid_constant__ CUtensorMap cache,
+                                                 mla_args args, absorbed_work work) {
+    extern __shared__ __align__(1024) char memory[];
+    shared_memory &shared = *reinterpret_cast<shared_memory *>(memory);
+    let_next_kernel_start();
+    if (!FP8 && threadIdx.x == WARPGROUP) {
+        asm volatile("prefetch.tensormap [%0];" ::"l"(&cache));
+    }
+    prepare(shared, args.batch, work.blocks, FP8 ? WARPGROUP : 1);
+    if (threadIdx.x < WARPGROUP) {
+        registers_raise<COMPUTE_REGISTERS>();
+        attend(shared, {shared.schedule, args.batch}, work);
+    } else {
+        registers_lower<LOAD_REGISTERS<FP8>>();
+        if (FP8) {
+            widen_tiles(shared.ring, {shared.schedule, args.batch}, args);
+        } else if (threadIdx.x == WARPGROUP) {
+            copy_tiles(shared.ring, {shared.schedule, args.batch}, cache);
+        }
+    }
+}
+
+CUtensorMap cache_map(struct queue *queue, const mla_args &args) {
+    constexpr uint64_t LINE_BYTES = MLA_BF16_LINE_BYTES;
+    return tensor_map(queue, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, args.cache,
+                      {{PANEL, 0, PANEL},
+                       {DECODE_TILE, LINE_BYTES, DECODE_TILE},
+                       {CACHE_PANELS, PANEL_LINE_BYTES, CACHE_PANELS},
+                       {PAGE_TILES, DECODE_TILE * LINE_BYTES, 1},
+                       {uint64_t(args.page_count), args.page_bytes, 1}});
+}
+
 } // namespace
 
 void mla_decode(struct queue *queue, const mla_args &args, const absorbed_work &work) {
-    CUtensorMap cache = tensor_map(queue, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, args.cache,
-                                   {{PANEL, 0, PANEL},
-                                    {DECODE_TILE, MLA_LINE_BYTES, DECODE_TILE},
-                                    {PANELS, PANEL_LINE_BYTES, PANELS},
-                                    {PAGE_TILES, DECODE_TILE * MLA_LINE_BYTES, 1},
-                                    {uint64_t(args.page_count), args.page_bytes, 1}});
     dim3 grid(work.blocks, work.padded_heads / HEAD_GROUP);
-    launch(queue, mla_decode_kernel, {grid, WARPGROUP, sizeof(shared_memory)}, cache, args, work);
+    launch_shape shape = {grid, 2 * WARPGROUP, sizeof(shared_memory)};
+    if (args.fp8_cache) {
+        launch(queue, mla_decode_kernel<true>, shape, {}, args, work);
+    } else {
+        launch(queue, mla_decode_kernel<false>, shape, cache_map(queue, args), args, work);
+    }
 }

@@ -1,25 +1,42 @@
 #include "kernels/cuda/mla_expanded.cuh"
 
+#include "kernels/cuda/mla_cache.cuh"
+
 constexpr int SLAB_LINES = 65536; // 1.1 GB at 32 heads.
 constexpr int GATHER_WARPS = 8;
 
-// A warp copies one line of the slab from the cache.
+// A warp copies one line of the slab from the cache, widening it if that is FP8.
 static __global__ void mla_gather_kernel(mla_args args, bf16 *latents,
                                          const __grid_constant__ slab slab) {
     let_next_kernel_start();
     int line = blockIdx.x * GATHER_WARPS + threadIdx.x / WARP;
     const segment &own = slab.segments[last_at_most(
         slab.segment_count, line, [&](int i) { return slab.segments[i].first_line; })];
-    const uint4 *from = nullptr;
+    int lane = threadIdx.x % WARP;
+    uint4 latent[LANE_PIECES] = {};
+    uint4 key = {};
+    wait_for_prior_kernels();
     if (line - own.first_line < own.keys) {
         int position = own.first_key + line - own.first_line;
         int page = args.batch.pages[own.first_page + position / PAGE_TOKENS];
-        from = mla_cache_line(args, page, position % PAGE_TOKENS);
+        char *from = mla_cache_line(args, page, position % PAGE_TOKENS);
+        key = __ldcg(mla_cached_key(args, from) + lane % KEY_PIECES);
+#pragma unroll
+        for (int i = 0; i < LANE_PIECES; i++) {
+            int piece = i * WARP + lane;
+            latent[i] = args.fp8_cache ? mla_widen(__ldcg(reinterpret_cast<uint2 *>(from) + piece),
+                                                   mla_widening_scales(args, piece))
+                                       : __ldcg(reinterpret_cast<uint4 *>(from) + piece);
+        }
     }
-    wait_for_prior_kernels();
-    uint4 *to = reinterpret_cast<uint4 *>(latents + size_t(line) * MLA_CACHE_DIM);
-    for (int i = threadIdx.x % WARP; i < MLA_CACHE_DIM / PIECE; i += WARP) {
-        to[i] = from != nullptr ? load_piece(from + i) : uint4{};
+    uint4 *to = reinterpret_cast<uint4 *>(latents + size_t(line) * MLA_CACHE_DIM) + lane;
+#pragma unroll
+    for (uint4 piece : latent) {
+        *to = piece;
+        to += WARP;
+    }
+    if (lane < KEY_PIECES) {
+        *to = key;
     }
 }
 

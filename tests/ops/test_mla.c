@@ -10,17 +10,20 @@ enum {
     FULL_HEADS = 32,
     MILLION = 1 << 20,
     MAX_TOKENS = 8192,
-    SHARE_VALUES = PAGE_TOKENS * MLA_CACHE_DIM,
 };
 
 #define ROW(tokens, cached)                                                                        \
     { .count = (tokens), .position = (cached) }
 #define ROWS(array) .rows = (array), .row_count = COUNT_OF(array)
+#define FP8 .fp8_cache = true, .appended_history = true
 
-static const double BF16_STEP = 1.0 / 256;
+static const double BF16_ROUNDING = 1.0 / 256;
+static const double FP8_ROUNDING = 1.0 / 16;
+static const double FP8_SMALLEST_STEP = 0x1p-9 / MLA_FP8_SCALE;
 
 static struct attention open_attention(enum device_kind kind, struct attention_shape shape) {
-    struct op_limits limits = rig_full_limits(0);
+    struct op_limits limits =
+        rig_full_limits(shape.appended_history ? ATTENTION_HISTORY_TOKENS : 0);
     limits.mla_heads = shape.heads;
     for (int32_t i = 0; i < shape.row_count; i++) {
         limits.tokens += MAX(shape.rows[i].count, 1);
@@ -37,15 +40,23 @@ static void check_error(const struct attention *attention, double error) {
     assert_true(error <= attention->bound);
 }
 
-static void check_appended(const float *raw, const float *gain, const bf16 *line) {
+static void check_appended(const struct attention *attention, const float *raw, const float *gain,
+                           const char *line) {
+    bool fp8 = attention->args.fp8_cache;
+    bf16 got[MLA_CACHE_DIM];
+    attention_widen(attention, gain, line, got);
     double squares = 0;
     for (size_t i = 0; i < MLA_LATENT_DIM; i++) {
         squares += (double)raw[i] * raw[i];
     }
-    for (size_t i = 0; i < MLA_CACHE_DIM; i++) {
-        double scale = i < MLA_LATENT_DIM ? gain[i] / sqrt(squares / MLA_LATENT_DIM + 1e-6) : 1;
-        assert_true(fabs(bf16_to_float(line[i]) - raw[i] * scale) <=
-                    fabs(raw[i] * scale) * BF16_STEP);
+    for (size_t i = 0; i < MLA_LATENT_DIM; i++) {
+        double want = (double)raw[i] * gain[i] / sqrt(squares / MLA_LATENT_DIM + 1e-6);
+        double fp8_slack = fabs(want) * FP8_ROUNDING + gain[i] * FP8_SMALLEST_STEP;
+        double slack = fabs(want) * BF16_ROUNDING + (fp8 ? fp8_slack : 0);
+        assert_true(fabs(bf16_to_float(got[i]) - want) <= slack);
+    }
+    for (size_t i = MLA_LATENT_DIM; i < MLA_CACHE_DIM; i++) {
+        assert_true(bf16_to_float(got[i]) == raw[i]);
     }
 }
 
@@ -54,6 +65,7 @@ static void check_pool(const struct attention *attention, char *before) {
     struct rig *rig = attention->rig;
     const struct mla_args *args = &attention->args;
     size_t width = MLA_PROJECTED_WIDTH(args->heads);
+    size_t line_bytes = MLA_LINE_BYTES(args->fp8_cache);
     const char *after = rig_read(rig, attention->pool, attention->pool_bytes);
     const float *gain = rig_read_bf16(rig, args->weights.latent_norm.gain, MLA_LATENT_DIM);
     const float *projected = rig_read_bf16(rig, args->projected, args->batch.token_count * width);
@@ -63,10 +75,10 @@ static void check_pool(const struct attention *attention, char *before) {
             size_t position = row->position + t;
             size_t page = attention->pages[row->first_page + position / PAGE_TOKENS];
             size_t offset = args->cache + page * args->page_bytes - attention->pool +
-                            position % PAGE_TOKENS * MLA_CACHE_DIM * sizeof(bf16);
+                            position % PAGE_TOKENS * line_bytes;
             const float *raw = projected + (row->first_token + t + 1) * width - MLA_CACHE_DIM;
-            check_appended(raw, gain, (const bf16 *)(after + offset));
-            memcpy(before + offset, after + offset, MLA_CACHE_DIM * sizeof(bf16));
+            check_appended(attention, raw, gain, after + offset);
+            memcpy(before + offset, after + offset, line_bytes);
         }
     }
     assert_true(memcmp(before, after, attention->pool_bytes) == 0);
@@ -161,7 +173,8 @@ static void scores_far_apart(void **state) {
 static void pages_past_2_and_4_gib(void **state) {
     const struct row rows[] = {ROW(1, 600), ROW(140, 300), ROW(4, 510)};
     for (size_t gib = 2; gib <= 4; gib += 2) {
-        int32_t pages = (int32_t)((gib << 30) / (sizeof(bf16) * SHARE_VALUES * 2)) - 4;
+        int32_t pages =
+            (int32_t)((gib << 30) / ((size_t)PAGE_TOKENS * MLA_BF16_LINE_BYTES * 2)) - 4;
         check_shape(state, (struct attention_shape){1, ROWS(rows), 1, .skipped_pages = pages}, 50);
     }
 }
@@ -180,12 +193,13 @@ static void chunks_then_single_tokens(void **state) {
     check_chunkings(state, (struct attention_shape){2, ROWS(rows)}, chunks, 100);
 }
 
-static void nan_stays_in_its_row(void **state) {
+static void check_nan_stays_in_its_row(void **state, bool fp8) {
     const struct row rows[] = {ROW(1, 90), ROW(1, 40),  ROW(1, 300), ROW(70, 0),
                                ROW(50, 0), ROW(150, 9), ROW(3, 99),  ROW(3, 20)};
     const int32_t damaged[] = {1, 4, 6};
-    struct attention attention =
-        open_attention(check_kind(state), (struct attention_shape){2, ROWS(rows), 3});
+    struct attention attention = open_attention(
+        check_kind(state),
+        (struct attention_shape){2, ROWS(rows), 3, .fp8_cache = fp8, .appended_history = fp8});
     struct rig *rig = attention.rig;
     const struct row *placed = attention.args.batch.host_rows;
     size_t in_width = MLA_PROJECTED_WIDTH(2);
@@ -210,6 +224,42 @@ static void nan_stays_in_its_row(void **state) {
         }
     }
     rig_close(rig);
+}
+
+static void nan_stays_in_its_row(void **state) {
+    check_nan_stays_in_its_row(state, false);
+    check_nan_stays_in_its_row(state, true);
+}
+
+static void small_fp8_cache(void **state) {
+    const struct row rows[] = {ROW(1, 0),   ROW(1, 63),  ROW(0, 0),   ROW(1, 64),
+                               ROW(1, 700), ROW(150, 0), ROW(5, 254), ROW(130, 383)};
+    check_shape(state, (struct attention_shape){2, ROWS(rows), 5, FP8}, MAX_TOKENS);
+}
+
+// Rounding to E4M3 moves a latent by 2.7%, and so scores with a deviation of 2.3 by 0.05.
+static void fp8_error_does_not_grow_with_length(void **state) {
+    const double bound = 0.08;
+    enum device_kind kind = check_kind(state);
+    for (int32_t length = 256; length <= (kind == DEVICE_CUDA ? MILLION : 4096); length *= 16) {
+        const struct row rows[] = {ROW(4, length - 4)};
+        struct attention wide = open_attention(
+            kind, (struct attention_shape){8, ROWS(rows), .layers = 1, .appended_history = true});
+        struct attention narrow =
+            open_attention(kind, (struct attention_shape){8, ROWS(rows), .layers = 1, FP8});
+        run(&wide, wide.args);
+        run(&narrow, narrow.args);
+        check_close("FP8 against bf16", read_out(&narrow), read_out(&wide),
+                    (size_t)4 * 8 * MLA_VALUE_DIM, bound);
+        rig_close(wide.rig);
+        rig_close(narrow.rig);
+    }
+}
+
+static void fp8_matches_the_cpu(void **state) {
+    const struct row rows[] = {ROW(1, 30000), ROW(1, 100), ROW(1, 1023), ROW(200, 500),
+                               ROW(3, 900)};
+    check_against_cpu(state, (struct attention_shape){FULL_HEADS, ROWS(rows), 3, .layers = 1, FP8});
 }
 
 static void decode_matches_the_cpu(void **state) {
@@ -290,6 +340,9 @@ int main(int argc, char **argv) {
         ON_BOTH(positions_past_524288),
         ON_BOTH(chunks_then_single_tokens),
         ON_BOTH(nan_stays_in_its_row),
+        ON_BOTH(small_fp8_cache),
+        ON_BOTH(fp8_error_does_not_grow_with_length),
+        ON_CUDA(fp8_matches_the_cpu),
         ON_CUDA(decode_matches_the_cpu),
         ON_CUDA(head_counts_match_the_cpu),
         ON_CUDA(many_prompts_match_the_cpu),

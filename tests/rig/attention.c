@@ -7,8 +7,6 @@
 #include "common/arith.h"
 
 enum {
-    LINE_BYTES = MLA_CACHE_DIM * sizeof(bf16),
-    SHARE_BYTES = PAGE_TOKENS * LINE_BYTES,
     HEAD_WEIGHTS = (MLA_HEAD_KEY_DIM + MLA_VALUE_DIM) * MLA_LATENT_DIM,
     SPARE_PAGES = 3,        // The last is the blank one.
     SCATTER_PRIME = 100003, // Above any page count, so that its multiples visit every page.
@@ -18,8 +16,13 @@ enum {
 
 static const float UNIT_SPREAD = 1.732F; // Gives a variance of 1.
 
+static size_t share_bytes(const struct attention *attention) {
+    return (size_t)PAGE_TOKENS * MLA_LINE_BYTES(attention->args.fp8_cache);
+}
+
 static char *page_share(const struct attention *attention, int32_t page, int32_t layer) {
-    return attention->args.cache + page * attention->args.page_bytes + (size_t)layer * SHARE_BYTES;
+    return attention->args.cache + page * attention->args.page_bytes +
+           layer * share_bytes(attention);
 }
 
 static int32_t row_pages(const struct row *row) {
@@ -47,7 +50,8 @@ static void place_rows(struct attention *attention, const struct attention_shape
     }
     struct mla_args *args = &attention->args;
     args->batch = rig_batch(rig, rows, shape->row_count, shape->decode_rows, pages, listed + 1);
-    args->page_bytes = (size_t)shape->layers * SHARE_BYTES;
+    args->fp8_cache = shape->fp8_cache;
+    args->page_bytes = shape->layers * share_bytes(attention);
     args->page_count = shape->skipped_pages + scattered + 1;
     attention->pages = pages;
     attention->pool_bytes = (scattered + 1) * args->page_bytes;
@@ -76,6 +80,35 @@ static void fill_history(const struct attention *attention, const struct attenti
     }
 }
 
+// Lines do not depend on positions, so each page is made cheaply as a sequence of its own.
+static void append_history(const struct attention *attention, const struct attention_shape *shape,
+                           const struct row *row, bf16 *projected, bf16 *out) {
+    struct rig *rig = attention->rig;
+    for (int32_t first = shape->blank_pages * PAGE_TOKENS; first < row->position;
+         first += ATTENTION_HISTORY_TOKENS) {
+        int32_t tokens = MIN(row->position - first, ATTENTION_HISTORY_TOKENS);
+        int32_t count = CEIL_DIV(tokens, PAGE_TOKENS);
+        int32_t first_page = row->first_page + first / PAGE_TOKENS;
+        struct row rows[ATTENTION_HISTORY_TOKENS / PAGE_TOKENS];
+        for (int32_t i = 0; i < count; i++) {
+            rows[i] =
+                (struct row){.count = MIN(tokens - i * PAGE_TOKENS, PAGE_TOKENS), .first_page = i};
+        }
+        struct batch batch = rig_batch(rig, rows, count, 0, attention->pages + first_page, count);
+        struct randomize_args seeded = {(uint64_t)(first_page + 1) << 16, 0, UNIT_SPREAD,
+                                        (size_t)tokens * MLA_PROJECTED_WIDTH(1), projected};
+        rig->ops->randomize(rig->queue, &seeded);
+        for (int32_t layer = 0; layer < shape->layers; layer++) {
+            struct mla_args args = attention_layer(attention, layer);
+            args.batch = batch;
+            args.heads = 1;
+            args.projected = projected;
+            args.out = out;
+            rig->ops->mla(rig->queue, &args);
+        }
+    }
+}
+
 struct attention attention_open(struct rig *rig, struct attention_shape shape) {
     shape.layers = shape.layers == 0 ? 2 : shape.layers;
     shape.query_spread = shape.query_spread == 0 ? 4 : shape.query_spread;
@@ -93,12 +126,17 @@ struct attention attention_open(struct rig *rig, struct attention_shape shape) {
     args->weights.latent_norm.epsilon = 1e-6F;
     args->weights.expand = rig_random_bf16(rig, 3, 0, UNIT_SPREAD / sqrtf(MLA_LATENT_DIM), weights);
     args->out = rig_poisoned(rig, tokens * shape.heads * MLA_VALUE_DIM * sizeof(bf16));
+    size_t history_tokens = shape.appended_history ? ATTENTION_HISTORY_TOKENS : 0;
+    bf16 *history = rig_poisoned(rig, history_tokens * MLA_PROJECTED_WIDTH(1) * sizeof(bf16));
+    bf16 *unused = rig_poisoned(rig, history_tokens * MLA_VALUE_DIM * sizeof(bf16));
     for (int32_t i = 0; i < shape.row_count; i++) {
         const struct row *row = &args->batch.host_rows[i];
-        if (row->count > 0) {
-            fill_history(&attention, &shape, row);
-        } else {
+        if (row->count == 0) {
             rig->device->fill(rig->queue, projected + i * width, POISON, width * sizeof(bf16));
+        } else if (shape.appended_history) {
+            append_history(&attention, &shape, row, history, unused);
+        } else {
+            fill_history(&attention, &shape, row);
         }
     }
     rig_wait(rig);
@@ -120,6 +158,19 @@ struct mla_args attention_chunk(const struct attention *attention, int32_t first
     args.projected += (size_t)first * MLA_PROJECTED_WIDTH(args.heads);
     args.out += (size_t)first * args.heads * MLA_VALUE_DIM;
     return args;
+}
+
+void attention_widen(const struct attention *attention, const float *gain, const void *line,
+                     bf16 wide[MLA_CACHE_DIM]) {
+    if (!attention->args.fp8_cache) {
+        memcpy(wide, line, MLA_BF16_LINE_BYTES);
+        return;
+    }
+    const uint8_t *bytes = line;
+    for (size_t i = 0; i < MLA_LATENT_DIM; i++) {
+        wide[i] = bf16_from_float(fp8_to_float(bytes[i]) * gain[i] / MLA_FP8_SCALE);
+    }
+    memcpy(wide + MLA_LATENT_DIM, bytes + MLA_LATENT_DIM, MLA_SHARED_KEY_DIM * sizeof *wide);
 }
 
 static double dot(const bf16 *line, const double *vector, size_t count) {
@@ -173,18 +224,23 @@ static void begin_sample(struct sample *sample, const struct attention *attentio
 }
 
 // Float64 holds the exponential of these scores, so there is no maximum to get wrong.
-static void attend_row(const struct attention *attention, struct sample *samples, size_t count) {
+static void attend_row(const struct attention *attention, const float *gain, struct sample *samples,
+                       size_t count) {
     struct rig *rig = attention->rig;
     const struct row *row = samples->row;
-    bf16 *lines = alloc_array(SHARE_BYTES, 1);
-    for (int32_t page = 0; page < row_pages(row); page++) {
-        const char *share = page_share(attention, attention->pages[row->first_page + page], 0);
-        rig->device->copy(rig->queue, lines, share, SHARE_BYTES);
-        rig_wait(rig);
-        for (size_t i = 0; i < count; i++) {
-            struct sample *sample = &samples[i];
-            for (int32_t j = 0; j < MIN(sample->length - page * PAGE_TOKENS, PAGE_TOKENS); j++) {
-                const bf16 *line = lines + (size_t)j * MLA_CACHE_DIM;
+    size_t line_bytes = MLA_LINE_BYTES(attention->args.fp8_cache);
+    char *lines = alloc_array(PAGE_TOKENS, line_bytes);
+    for (int32_t position = 0; row->count > 0 && position < samples[count - 1].length; position++) {
+        if (position % PAGE_TOKENS == 0) {
+            int32_t page = attention->pages[row->first_page + position / PAGE_TOKENS];
+            rig->device->copy(rig->queue, lines, page_share(attention, page, 0),
+                              share_bytes(attention));
+            rig_wait(rig);
+        }
+        bf16 line[MLA_CACHE_DIM];
+        attention_widen(attention, gain, lines + position % PAGE_TOKENS * line_bytes, line);
+        for (struct sample *sample = samples; sample < samples + count; sample++) {
+            if (position < sample->length) {
                 double weight = exp(dot(line, sample->query, MLA_CACHE_DIM) / sqrt(MLA_QUERY_DIM));
                 add_latent(sample->sum, weight, line);
                 sample->total += weight;
@@ -208,6 +264,8 @@ double attention_error(const struct attention *attention, int32_t samples) {
     int64_t tokens = args->batch.token_count;
     size_t weight_bytes = (size_t)args->heads * HEAD_WEIGHTS * sizeof(bf16);
     const bf16 *weights = rig_read(attention->rig, args->weights.expand, weight_bytes);
+    const float *gain =
+        rig_read_bf16(attention->rig, args->weights.latent_norm.gain, MLA_LATENT_DIM);
     int32_t count = MIN(samples, tokens);
     struct sample *all = alloc_array(count, sizeof *all);
     for (int32_t i = 0; i < count; i++) {
@@ -219,7 +277,7 @@ double attention_error(const struct attention *attention, int32_t samples) {
         while (end < count && all[end].row == all[first].row) {
             end++;
         }
-        attend_row(attention, all + first, end - first);
+        attend_row(attention, gain, all + first, end - first);
         for (int32_t i = first; i < end && all[i].row->count > 0; i++) {
             worst = fmax(worst, sample_error(&all[i]));
         }

@@ -61,6 +61,7 @@ static void mla_block(const struct forward *pass, const struct batch *batch, int
                                     .cache = pass->pools.pages + pass->layout->layer_offsets[index],
                                     .page_bytes = pass->layout->page_bytes,
                                     .page_count = pass->pools.page_count,
+                                    .fp8_cache = pass->config->fp8_cache,
                                     .out = pass->mixed,
                                 });
     accumulate(pass, batch, pass->mixed, layer->mixer_out, heads * MLA_VALUE_DIM, false);

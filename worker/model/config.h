@@ -33,6 +33,7 @@ struct model_config {
     int32_t dense_width;
     struct moe_shape moe;
     float norm_epsilon;
+    bool fp8_cache; // Not from the file: whoever runs the model sets it.
     int32_t layer_count;
     struct layer_config layers[MODEL_MAX_LAYERS];
 };

@@ -5,7 +5,6 @@
 
 enum {
     LAYOUT_VERSION = 1, // Raise it when the meaning of any byte of a slot or a page changes.
-    LINE_BYTES = MLA_CACHE_DIM * sizeof(bf16),
 };
 
 // Field by field, because structs have padding. The context length does not affect state.
@@ -13,7 +12,7 @@ static uint64_t fingerprint(const struct model_config *config, uint64_t weights_
     const int32_t sizes[] = {
         LAYOUT_VERSION,
         PAGE_TOKENS,
-        LINE_BYTES,
+        MLA_LINE_BYTES(config->fp8_cache),
         config->hidden,
         config->vocab,
         config->kda_heads,
@@ -33,7 +32,8 @@ static uint64_t fingerprint(const struct model_config *config, uint64_t weights_
 
 void state_layout_init(struct state_layout *layout, const struct model_config *config,
                        uint64_t weights_fingerprint) {
-    *layout = (struct state_layout){.fingerprint = fingerprint(config, weights_fingerprint)};
+    *layout = (struct state_layout){.fingerprint = fingerprint(config, weights_fingerprint),
+                                    .line_bytes = MLA_LINE_BYTES(config->fp8_cache)};
     for (int32_t layer = 0; layer < config->layer_count; layer++) {
         if (config->layers[layer].mixer == MIXER_KDA) {
             layout->layer_offsets[layer] = layout->slot_bytes;
@@ -41,8 +41,8 @@ void state_layout_init(struct state_layout *layout, const struct model_config *c
                 KDA_MATRIX_BYTES(config->kda_heads) + KDA_HISTORY_BYTES(config->kda_heads);
         } else {
             layout->layer_offsets[layer] = layout->page_bytes;
-            layout->page_bytes += (uint64_t)PAGE_TOKENS * LINE_BYTES;
-            layout->token_bytes += LINE_BYTES;
+            layout->page_bytes += (uint64_t)PAGE_TOKENS * layout->line_bytes;
+            layout->token_bytes += layout->line_bytes;
             layout->mla_layers++;
         }
     }
@@ -70,8 +70,8 @@ int32_t state_layout_page_ranges(const struct state_layout *layout, int32_t toke
     }
     for (int32_t i = 0; i < layout->mla_layers; i++) {
         ranges[i] = (struct byte_range){
-            .offset = (uint64_t)i * PAGE_TOKENS * LINE_BYTES,
-            .bytes = (uint64_t)tokens * LINE_BYTES,
+            .offset = (uint64_t)i * PAGE_TOKENS * layout->line_bytes,
+            .bytes = (uint64_t)tokens * layout->line_bytes,
         };
     }
     return layout->mla_layers;

@@ -1,7 +1,7 @@
 // Where a sequence's state lies in slots and pages: the one place that computes these offsets.
 //
 // A slot is every KDA layer's share, in layer order. A page is every MLA layer's
-// [PAGE_TOKENS][MLA_CACHE_DIM], in layer order. Pools are plain arrays of them, so a run of pages
+// PAGE_TOKENS lines, in layer order. Pools are plain arrays of them, so a run of pages
 // is contiguous. Every offset and size is a multiple of 16.
 #pragma once
 
@@ -10,6 +10,7 @@
 struct state_layout {
     uint64_t slot_bytes;  // 0 in a model with no KDA layer.
     uint64_t page_bytes;  // 0 in a model with no MLA layer.
+    uint64_t line_bytes;  // One token in one MLA layer.
     uint64_t token_bytes; // One token's lines in all layers.
     int32_t mla_layers;
     uint64_t layer_offsets[MODEL_MAX_LAYERS]; // In a slot or in a page, by the layer's mixer.
