@@ -1,19 +1,17 @@
-// Absorbs the key expansion into the queries, and appends the rows' new tokens.
+// Absorbs the key expansion into the queries.
 //
 // A block serves 128 of one head's 512 latent columns, a warp 32 of them. The warp holds its
 // 128 x 32 weights in registers as mma's second operand and passes 16 rows at a time over them.
 // Depth and columns are permuted so that every load and store is a whole run of bytes. There is no
-// shared memory and no barrier. The last few blocks append, a warp a token.
+// shared memory and no barrier.
 #include "kernels/cuda/mla_absorbed.cuh"
 
 namespace {
 
-constexpr int WARPS = WARPGROUP / WARP;
 constexpr int WARP_COLUMNS = 32;
-constexpr int HEAD_BLOCKS = MLA_LATENT_DIM / (WARPS * WARP_COLUMNS);
+constexpr int HEAD_BLOCKS = MLA_LATENT_DIM / (GROUP_WARPS * WARP_COLUMNS);
 constexpr int ROWS = 16;
-constexpr int APPEND_BLOCKS = ROWS / WARPS;
-constexpr int MAX_ROW_BLOCKS = 4;            // More would not be resident together.
+constexpr int MAX_ROW_BLOCKS = 3;            // More would not be resident together.
 constexpr int SPANS = MLA_HEAD_KEY_DIM / 32; // Four lanes' pieces: two products deep.
 constexpr int TILES = WARP_COLUMNS / 8;
 
@@ -21,8 +19,6 @@ constexpr int TILES = WARP_COLUMNS / 8;
 using weight_registers = uint32_t[SPANS][PIECE / 2][TILES];
 
 DEVICE_INLINE void load_weights(weight_registers &weights, const bf16 *matrix) {
-    constexpr uint32_t LOW_HALVES = 0x5410;
-    constexpr uint32_t HIGH_HALVES = 0x7632;
     int lane = threadIdx.x % WARP;
     matrix += lane % 4 * PIECE * MLA_LATENT_DIM + lane / 4 * TILES;
 #pragma unroll
@@ -32,10 +28,8 @@ DEVICE_INLINE void load_weights(weight_registers &weights, const bf16 *matrix) {
             const bf16 *line = matrix + (span * 32 + pair * 2) * MLA_LATENT_DIM;
             uint2 even = __ldcg(reinterpret_cast<const uint2 *>(line));
             uint2 odd = __ldcg(reinterpret_cast<const uint2 *>(line + MLA_LATENT_DIM));
-            weights[span][pair][0] = __byte_perm(even.x, odd.x, LOW_HALVES);
-            weights[span][pair][1] = __byte_perm(even.x, odd.x, HIGH_HALVES);
-            weights[span][pair][2] = __byte_perm(even.y, odd.y, LOW_HALVES);
-            weights[span][pair][3] = __byte_perm(even.y, odd.y, HIGH_HALVES);
+            interleave(weights[span][pair][0], weights[span][pair][1], even.x, odd.x);
+            interleave(weights[span][pair][2], weights[span][pair][3], even.y, odd.y);
         }
     }
 }
@@ -64,7 +58,7 @@ DEVICE_INLINE void absorb_rows(const mla_args &args, const absorbed_work &work,
         }
     }
     // A head has as many warps as there are rows here, so each copies one row's shared-key part.
-    static_assert(HEAD_BLOCKS * WARPS == ROWS);
+    static_assert(HEAD_BLOCKS * GROUP_WARPS == ROWS);
     int copied_row = min(first_row + head_warp, last_row);
     int copied = lane % (MLA_SHARED_KEY_DIM / PIECE) * PIECE;
     uint4 shared_part =
@@ -100,40 +94,26 @@ DEVICE_INLINE void absorb_rows(const mla_args &args, const absorbed_work &work,
     }
 }
 
-__global__ __launch_bounds__(WARPGROUP, MAX_ROW_BLOCKS) void mla_absorb_kernel(mla_args args,
-                                                                               absorbed_work work,
-                                                                               bool appended) {
-    if (appended) {
+__global__ __maxnreg__(144) void mla_absorb_kernel(mla_args args,
+                                                                               absorbed_work work) {
+    if (work.appended) {
         wait_for_prior_kernels(); // The next two kernels read rows and cache as soon as they start.
     }
     let_next_kernel_start();
     int head = blockIdx.x / HEAD_BLOCKS;
-    int head_warp = blockIdx.x % HEAD_BLOCKS * WARPS + threadIdx.x / WARP;
-    int row_count = args.batch.row_count;
-    if (head == args.heads) {
-        for (int i = blockIdx.y * ROWS + head_warp; i < row_count; i += gridDim.y * ROWS) {
-            row own = args.batch.rows[i];
-            if (own.count > 0) {
-                mla_append(args, i, own.first_page, own.position);
-            }
-        }
-        return;
-    }
-
+    int head_warp = blockIdx.x % HEAD_BLOCKS * GROUP_WARPS + threadIdx.x / WARP;
     weight_registers weights;
     const bf16 *matrix = args.weights.expand + size_t(head) * MLA_EXPANDED_DIM * MLA_LATENT_DIM;
     load_weights(weights, matrix + head_warp * WARP_COLUMNS);
-    wait_for_prior_kernels();
-    for (int first = blockIdx.y * ROWS; first < row_count; first += gridDim.y * ROWS) {
+    for (int first = blockIdx.y * ROWS; first < args.batch.row_count; first += gridDim.y * ROWS) {
+        wait_for_prior_kernels(); // In the loop, so that the weights are rearranged before it.
         absorb_rows(args, work, weights, head, head_warp, first);
     }
 }
 
 } // namespace
 
-void mla_absorb(struct queue *queue, const mla_args &args, const absorbed_work &work,
-                bool appended) {
-    dim3 grid(args.heads * HEAD_BLOCKS + (appended ? 0 : APPEND_BLOCKS),
-              MIN(CEIL_DIV(args.batch.row_count, ROWS), MAX_ROW_BLOCKS));
-    launch(queue, mla_absorb_kernel, {grid, WARPGROUP}, args, work, appended);
+void mla_absorb(struct queue *queue, const mla_args &args, const absorbed_work &work) {
+    dim3 grid(args.heads * HEAD_BLOCKS, MIN(CEIL_DIV(args.batch.row_count, ROWS), MAX_ROW_BLOCKS));
+    launch(queue, mla_absorb_kernel, {grid, WARPGROUP}, args, work);
 }

@@ -12,8 +12,9 @@ static absorbed_work carve(carver &scratch, int rows, int heads) {
 
 void mla_absorbed(struct queue *queue, const mla_args &args, bool appended, carver scratch) {
     absorbed_work work = carve(scratch, args.batch.row_count, args.heads);
+    work.appended = appended;
     work.blocks = MIN(queue->sm_count, MAX_DECODE_BLOCKS);
-    mla_absorb(queue, args, work, appended);
+    mla_absorb(queue, args, work);
     mla_decode(queue, args, work);
     mla_combine(queue, args, work);
 }

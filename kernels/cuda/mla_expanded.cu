@@ -17,16 +17,17 @@ static __global__ void mla_gather_kernel(mla_args args, bf16 *latents,
     uint4 key = {};
     wait_for_prior_kernels();
     if (line - own.first_line < own.keys) {
-        int position = own.first_key + line - own.first_line;
-        int page = args.batch.pages[own.first_page + position / PAGE_TOKENS];
-        char *from = mla_cache_line(args, page, position % PAGE_TOKENS);
+        char *from = mla_cache_line(args, own.first_page, own.first_key + line - own.first_line);
         key = __ldcg(mla_cached_key(args, from) + lane % KEY_PIECES);
 #pragma unroll
         for (int i = 0; i < LANE_PIECES; i++) {
             int piece = i * WARP + lane;
-            latent[i] = args.fp8_cache ? mla_widen(__ldcg(reinterpret_cast<uint2 *>(from) + piece),
-                                                   mla_widening_scales(args, piece))
-                                       : __ldcg(reinterpret_cast<uint4 *>(from) + piece);
+            if (args.fp8_cache) {
+                uint4 factors = mla_widening_factors(lane_gains(args.weights.latent_norm.gain, i));
+                latent[i] = mla_widen(__ldcg(reinterpret_cast<uint2 *>(from) + piece), factors);
+            } else {
+                latent[i] = __ldcg(reinterpret_cast<uint4 *>(from) + piece);
+            }
         }
     }
     uint4 *to = reinterpret_cast<uint4 *>(latents + size_t(line) * MLA_CACHE_DIM) + lane;
