@@ -43,6 +43,7 @@ static enum status load_model(struct engine *engine, const struct worker_options
         return error->status;
     }
     enum status status = model_config_load(folder, &engine->config, error);
+    engine->config.fp8_cache = options->cache_quantization == QUANTIZATION_FP8;
     if (status == STATUS_OK && options->context_tokens > engine->config.context_tokens) {
         status = error_set(error, STATUS_INVALID_ARGUMENT,
                            "--max-model-len %lld is more than the model's limit of %d",

@@ -10,6 +10,7 @@ const char *const worker_roles[] = {"both", "prefill", "decode", NULL};
 
 static const char *const devices[] = {"auto", "cpu", "cuda", NULL};
 static const char *const quantizations[] = {"none", "fp8", NULL};
+static const char *const cache_types[] = {"auto", "fp8", NULL};
 static const char *const transports[] = {"auto", "rdma", "tcp", NULL};
 
 static const double MOST_BYTES = 1e15;
@@ -53,6 +54,8 @@ static enum status parse(int argc, char **argv, struct worker_options *to, struc
          .toggle = &to->synthetic_weights},
         {"quantization", NULL, "fp8 converts the experts as they load.",
          .choice = &to->quantization, .choices = quantizations},
+        {"kv-cache-dtype", NULL, "How cached latents are held. auto is bf16.",
+         .choice = &to->cache_quantization, .choices = cache_types},
         {"max-model-len", "TOKENS", "The longest sequence. Default: the model's, if it fits.",
          .integer = &to->context_tokens, .least = 2, .most = 1 << 28},
         {"max-num-seqs", "N", "Sequences that run at once. Default: 256, or 64 on the CPU.",

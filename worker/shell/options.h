@@ -23,6 +23,7 @@ struct worker_options {
     int64_t gpu;
     bool synthetic_weights;
     int quantization; // enum quantization
+    int cache_quantization; // enum quantization
 
     int64_t context_tokens;
     int64_t sequences;
