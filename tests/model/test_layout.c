@@ -59,6 +59,12 @@ static void fingerprint_follows_all_that_shapes_state(void **state) {
     state_layout_init(&layout, &config, 0);
     assert_int_equal(layout.fingerprint, original);
 
+    config.fp8_cache = true;
+    state_layout_init(&layout, &config, 0);
+    assert_int_not_equal(layout.fingerprint, original);
+    assert_int_equal(layout.token_bytes, 640);
+
+    config.fp8_cache = false;
     config.moe.routed_scale++;
     state_layout_init(&layout, &config, 0);
     assert_int_not_equal(layout.fingerprint, original);
