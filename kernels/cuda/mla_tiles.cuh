@@ -1,7 +1,7 @@
 // Brings one block's share of the paged cache into shared memory as swizzled bf16 tiles.
 //
 // A tile is eight bands of eight lines, and each warp sees to two bands. A band is one copy of one
-// run of bytes: taking a whole tile panel by panel loses a tenth of the bandwidth. An FP8 band
+// run of bytes. An FP8 band
 // lands in the last five of its nine panels and is widened in place.
 //
 // A row's last tile is fetched from before its start, so the copy engine fills its first lines with
@@ -45,6 +45,7 @@ struct cursor {
     int row;
 };
 
+// Lines are odd multiples of 128 bytes, and fetching 256 at a time loses a tenth of the bandwidth.
 inline CUtensorMap cache_map(struct queue *queue, const mla_args &args) {
     uint32_t line_bytes = MLA_LINE_BYTES(args.fp8_cache);
     uint32_t panels = line_bytes / PANEL_LINE_BYTES;
@@ -53,7 +54,8 @@ inline CUtensorMap cache_map(struct queue *queue, const mla_args &args) {
                        {DECODE_TILE, line_bytes, BAND_LINES},
                        {panels, PANEL_LINE_BYTES, panels},
                        {PAGE_TILES, uint64_t(DECODE_TILE) * line_bytes, 1},
-                       {uint64_t(args.page_count), args.page_bytes, 1}});
+                       {uint64_t(args.page_count), args.page_bytes, 1}},
+                      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 // Ends with a __syncthreads().

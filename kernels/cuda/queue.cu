@@ -48,7 +48,8 @@ static PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 }
 
 CUtensorMap tensor_map(struct queue *queue, CUtensorMapDataType type, const void *base,
-                       std::initializer_list<tensor_axis> axes, CUtensorMapSwizzle swizzle) {
+                       std::initializer_list<tensor_axis> axes, CUtensorMapSwizzle swizzle,
+                       CUtensorMapL2promotion promotion) {
     constexpr int MAX_AXES = 5;
     static const auto encode = find_encoder();
     cuuint64_t sizes[MAX_AXES];
@@ -66,8 +67,8 @@ CUtensorMap tensor_map(struct queue *queue, CUtensorMapDataType type, const void
     }
     CUtensorMap map = {};
     CUresult result = encode(&map, type, rank, const_cast<void *>(base), sizes, strides + 1, boxes,
-                             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+                             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     queue_check(queue, result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue,
                 "encoding a tensor map");
     return map;

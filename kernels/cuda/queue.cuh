@@ -93,7 +93,8 @@ struct tensor_axis {
 // Axes go from the innermost out. Reads past the end give zeros.
 CUtensorMap tensor_map(struct queue *queue, CUtensorMapDataType type, const void *base,
                        std::initializer_list<tensor_axis> axes,
-                       CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B);
+                       CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B,
+                       CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 
 // out[rows][columns] (+)= in[rows][depth] . weight[columns][depth], by cuBLASLt. Strides count
 // elements; 0 means packed.
