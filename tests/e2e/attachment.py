@@ -1,6 +1,7 @@
 """Plays the coordinator to one worker, over proto/worker.proto."""
 
 import collections
+import contextlib
 import itertools
 import queue
 import random
@@ -43,6 +44,7 @@ class Attachment(Client):
         self.ids = itertools.count(1)
         self.sequences = {0: Sequence(0)}
         self.outbox = queue.Queue()
+        self.batch = None
         call = self.channel.stream_stream(
             "/deltad.worker.Worker/Attach",
             self.message("deltad.worker.Commands").SerializeToString,
@@ -74,7 +76,18 @@ class Attachment(Client):
         wait_until(is_idle, "the pools to empty")
 
     def send(self, **command) -> None:
-        self.outbox.put(self.message("deltad.worker.Commands")(commands=[command]))
+        if self.batch is None:
+            self.outbox.put(self.message("deltad.worker.Commands")(commands=[command]))
+        else:
+            self.batch.commands.add(**command)
+
+    @contextlib.contextmanager
+    def together(self):
+        """Commands sent in here reach the worker at one moment."""
+        self.batch = self.message("deltad.worker.Commands")()
+        yield
+        self.outbox.put(self.batch)
+        self.batch = None
 
     def new_sequence(self) -> Sequence:
         sequence = Sequence(next(self.ids))

@@ -98,7 +98,8 @@ def test_sequences_that_outgrow_the_pool_are_paused_and_not_failed(launch, worke
     tight = attach(launch, *flags, f"--host-cache-bytes={host_bytes}")
     assert (tight.hello.slots, tight.hello.pages) == (3, 19)
     prompts = [prompt_of(256, seed) for seed in (3, 4)]
-    sequences = [tight.run(prompt, 2060, sampling=SAMPLED) for prompt in prompts]
+    with tight.together():
+        sequences = [tight.run(prompt, 2060, sampling=SAMPLED) for prompt in prompts]
     results = [sequence.result() for sequence in sequences]
     tight.wait_until_idle()
     assert tight.load.pauses > 0

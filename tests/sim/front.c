@@ -14,12 +14,12 @@ struct contact {
 
 static void dial(void *argument);
 
-static void start_timing(struct front *front) {
-    front->entered_ns = front->config.timed ? clock_now_ns() : 0;
-}
-
-static void stop_timing(struct front *front) {
-    front->counts.busy_ns += front->config.timed ? clock_now_ns() - front->entered_ns : 0;
+static int64_t processor_ns(const struct front *front) {
+    struct timespec spent = {0};
+    if (front->config.timed) {
+        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &spent);
+    }
+    return spent.tv_sec * NS_PER_S + spent.tv_nsec;
 }
 
 static void hang_up(struct contact *contact) {
@@ -47,14 +47,12 @@ static void act(struct front *front, const struct action *action) {
         front->counts.prefetches += action->transfer.prefetch;
         front->counts.digest_failures += action->transfer.status == STATUS_DATA_LOSS;
     } else if (id_map_get(&front->clients, action->job) != NULL) {
-        stop_timing(front);
         client_hear(id_map_get(&front->clients, action->job), action);
-        start_timing(front);
     }
 }
 
 void front_enter(struct front *front) {
-    start_timing(front);
+    front->entered_ns = processor_ns(front);
 }
 
 void front_leave(struct front *front) {
@@ -62,7 +60,7 @@ void front_leave(struct front *front) {
     while (coordinator_next_action(front->core, &action)) {
         act(front, &action);
     }
-    stop_timing(front);
+    front->counts.busy_ns += processor_ns(front) - front->entered_ns;
 }
 
 static void hear(void *context, const Deltad__Worker__Events *events) {

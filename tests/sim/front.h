@@ -7,7 +7,7 @@
 struct front_config {
     int32_t workers; // It dials the nodes numbered 1 to this.
     int32_t disaggregate_above_tokens;
-    bool timed; // Measures the real time spent in the core and the wire.
+    bool timed; // Measures the processor time of the core, the wire and the clients.
 };
 
 // The arrays must last as long as the world.

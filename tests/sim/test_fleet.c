@@ -1,5 +1,6 @@
-// Large fleets under one coordinator, while workers are killed and drained. It also prints the real
-// time that the coordinator's core takes, which means something only in a build with no sanitizer.
+// Large fleets under one coordinator, while workers are killed and drained. It also prints the
+// processor time that the coordinator's core takes, which means something only in a build with no
+// sanitizer.
 #include <stdio.h>
 
 #include "common/flags.h"
@@ -123,7 +124,7 @@ static void every_stream_is_whole_and_every_worker_has_a_share(void **state) {
 
 int main(int argc, char **argv) {
     const struct flag flags[] = {
-        {"workers", "N", "One in four prefills.", .integer = &worker_count, .least = 64,
+        {"workers", "N", "One in four prefills.", .integer = &worker_count, .least = 256,
          .most = 4096},
         {"requests", "N", "For each worker, within one second.", .integer = &requests_per_worker,
          .least = 4, .most = 64},

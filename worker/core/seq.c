@@ -136,8 +136,8 @@ int32_t seq_common(const struct seq *a, const struct seq *b) {
     }
     int32_t start = pages * PAGE_TOKENS;
     int32_t count = MIN(most - start, PAGE_TOKENS);
-    int32_t a_tokens[PAGE_TOKENS];
-    int32_t b_tokens[PAGE_TOKENS];
+    int32_t a_tokens[PAGE_TOKENS] = {0};
+    int32_t b_tokens[PAGE_TOKENS] = {0};
     seq_read(a, start, count, a_tokens);
     seq_read(b, start, count, b_tokens);
     int32_t equal = 0;

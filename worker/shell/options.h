@@ -17,11 +17,9 @@ struct worker_options {
     const char *model;
     const char *listen;
     const char *health;
-    bool probe;
     int role;   // Deltad__Worker__Role
     int device; // enum device_kind
     int64_t gpu;
-    bool synthetic_weights;
     int quantization; // enum quantization
     int cache_quantization; // enum quantization
 
@@ -32,19 +30,22 @@ struct worker_options {
     double memory_share;
     int64_t cache_bytes;
     int64_t host_cache_bytes;
-    bool no_prefix_caching;
     const char *state_dir;
 
     int transport; // enum net_transport
     const char *transport_interface;
-    bool transport_staging;
     double transfer_seconds;
     struct rpc_tls tls;
-    bool insecure_cluster;
 
     double grace_seconds;
     int log_level;
     int log_format;
+
+    bool probe;
+    bool synthetic_weights;
+    bool no_prefix_caching;
+    bool transport_staging;
+    bool insecure_cluster;
 };
 
 extern const char *const worker_roles[];
