@@ -146,11 +146,12 @@ static enum MHD_Result take_headers(struct exchange *exchange) {
     return MHD_queue_response(exchange->connection, exchange->code, exchange->response);
 }
 
-// The library cannot reply in the middle of a body, so the rest of a refused one is skipped.
+// The library cannot reply in the middle of a body, so the rest of a refused one is skipped. So is
+// the body of anything but a POST: probes need no key, and must not be able to take memory.
 static enum MHD_Result take_upload(struct exchange *exchange, struct text_span part) {
     struct http_server *server = exchange->server;
     exchange->received_bytes += part.bytes;
-    if (exchange->response) {
+    if (exchange->response || strcmp(exchange->method, MHD_HTTP_METHOD_POST) != 0) {
         return exchange->received_bytes < LIMIT_UPLOADING_BYTES ? MHD_YES : MHD_NO;
     }
     if (exchange->received_bytes > LIMIT_MESSAGE_BYTES) {

@@ -99,6 +99,7 @@ static const struct route ROUTES[] = {
     {"POST", "/v1/contexts/*/unload", route_unload_context, false},
     {"POST", "/tokenize", route_tokenize, false},
     {"POST", "/detokenize", route_detokenize, false},
+    {"GET", "/tokenizer_info", route_tokenizer_info, false},
     {"GET", "/health", route_health, true},
     {"GET", "/livez", route_livez, true},
     {"GET", "/metrics", route_metrics, true},

@@ -7,6 +7,7 @@ void route_completions(const struct visit *visit);
 void route_chat_completions(const struct visit *visit);
 void route_tokenize(const struct visit *visit);
 void route_detokenize(const struct visit *visit);
+void route_tokenizer_info(const struct visit *visit);
 void route_create_context(const struct visit *visit);
 void route_list_contexts(const struct visit *visit);
 void route_save_context(const struct visit *visit);

@@ -64,3 +64,25 @@ void route_detokenize(const struct visit *visit) {
     static const struct task_kind KIND = {.parse = detokenize, .serve = send_text};
     task_start(&KIND, visit);
 }
+
+static void write_control(struct text_buffer *out, const struct tokenizer *tokenizer,
+                          const char *opening, enum control_token control) {
+    int32_t id = tokenizer_control(tokenizer, control);
+    text_append_string(out, opening);
+    if (id < 0) {
+        text_append_string(out, "null");
+    } else {
+        json_write_text(out, tokenizer_piece(tokenizer, id));
+    }
+}
+
+// With this, lm-eval uses our tokenizer and needs no copy of its own.
+void route_tokenizer_info(const struct visit *visit) {
+    const struct tokenizer *tokenizer = service_tokenizer(visit->service);
+    struct text_buffer body = {0};
+    write_control(&body, tokenizer, "{\"bos_token\":", CONTROL_BOS);
+    write_control(&body, tokenizer, ",\"eos_token\":", CONTROL_EOS);
+    write_control(&body, tokenizer, ",\"pad_token\":", CONTROL_PAD);
+    text_append_string(&body, "}");
+    route_reply_json(visit->exchange, &body);
+}

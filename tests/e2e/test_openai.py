@@ -202,6 +202,7 @@ def test_tokenize_and_detokenize_undo_each_other(cluster):
     counted = post(cluster, "/tokenize", prompt=text)
     assert counted["count"] == len(counted["tokens"]) and counted["tokens"][-1] == 770
     assert post(cluster, "/detokenize", tokens=counted["tokens"]) == {"prompt": text}
+    assert send(cluster, "GET", "/tokenizer_info")[1]["eos_token"] == "[EOS]"
 
 
 def test_a_context_is_kept_forked_saved_and_restored(launch, tmp_path):
