@@ -12,6 +12,8 @@ enum {
     QUOTED_BYTES = 64 // Of a client's text, in a message.
 };
 
+static const char TOOLS_TURN[] = "tool_declare";
+
 struct past_call {
     struct text_span name;
     size_t twin; // The next call of the same message that has the same id, or this one.
@@ -24,6 +26,7 @@ struct renderer {
     size_t max_tokens;
     struct token_list *tokens;
     struct text_buffer text;
+    size_t kept_calls; // In the tokens that were there before.
     struct past_call *calls;
     size_t call_count;
     size_t call_capacity;
@@ -84,7 +87,8 @@ static void put_calls(struct renderer *renderer, const struct chat_message *mess
     put_control(renderer, CONTROL_CALLS_BEGIN);
     for (size_t i = 0; i < message->call_count; i++) {
         put_control(renderer, CONTROL_CALL_BEGIN);
-        chat_write_call_id(&renderer->text, message->calls[i].name, first + i);
+        chat_write_call_id(&renderer->text, message->calls[i].name,
+                           renderer->kept_calls + first + i);
         put_control(renderer, CONTROL_CALL_ARGUMENTS);
         text_append(&renderer->text, message->calls[i].arguments);
         put_control(renderer, CONTROL_CALL_END);
@@ -97,7 +101,8 @@ static void put_result_heading(struct renderer *renderer, struct text_span id) {
     json_t *found = find_call(renderer, id);
     size_t number = json_integer_value(found);
     if (found && number < renderer->call_count) {
-        chat_write_call_id(&renderer->text, renderer->calls[number].name, number);
+        chat_write_call_id(&renderer->text, renderer->calls[number].name,
+                           renderer->kept_calls + number);
         json_integer_set(found, (json_int_t)renderer->calls[number].twin);
     } else {
         text_append(&renderer->text, id); // The client has dropped the call from its history.
@@ -201,18 +206,38 @@ static size_t force_call(struct renderer *renderer, const struct chat *chat, con
         put_control(renderer, CONTROL_CALL_BEGIN);
         if (named || json_array_size(tools) == 1) {
             chat_write_call_id(&renderer->text, named ? chat->tool_name : tool_name(tools, 0),
-                               renderer->call_count);
+                               renderer->kept_calls + renderer->call_count);
             put_control(renderer, CONTROL_CALL_ARGUMENTS);
         }
     }
     return renderer->tokens->count - start;
 }
 
+// Counts the calls in the tokens so far, and returns whether those begin by declaring tools.
+static bool survey_kept(struct renderer *renderer) {
+    const struct tokenizer *tokenizer = renderer->tokenizer;
+    const struct token_list *kept = renderer->tokens;
+    int32_t call_begin = tokenizer_control(tokenizer, CONTROL_CALL_BEGIN);
+    for (size_t i = 0; i < kept->count; i++) {
+        renderer->kept_calls += kept->ids[i] == call_begin;
+    }
+    struct text_buffer name = {0};
+    for (size_t i = 1; i < MIN(kept->count, sizeof TOOLS_TURN + 1) &&
+                       kept->ids[i] != tokenizer_control(tokenizer, CONTROL_TURN_MIDDLE);
+         i++) {
+        text_append(&name, tokenizer_piece(tokenizer, kept->ids[i]));
+    }
+    bool declared = text_is(text_view(&name), TOOLS_TURN);
+    text_release(&name);
+    return declared;
+}
+
 static void put_chat(struct renderer *renderer, const struct chat *chat, json_t *tools,
                      struct chat_opening *opening) {
-    *opening = (struct chat_opening){.has_tools = json_array_size(tools) > 0};
-    if (opening->has_tools) {
-        open_turn(renderer, CONTROL_SYSTEM, text_of("tool_declare"));
+    *opening = (struct chat_opening){.has_tools = survey_kept(renderer)};
+    if (json_array_size(tools) > 0) {
+        opening->has_tools = true;
+        open_turn(renderer, CONTROL_SYSTEM, text_of(TOOLS_TURN));
         json_write(&renderer->text, tools, JSON_STYLE_SCHEMA);
         put_control(renderer, CONTROL_TURN_END);
     }
@@ -226,7 +251,7 @@ static void put_chat(struct renderer *renderer, const struct chat *chat, json_t 
         open_turn(renderer, CONTROL_ASSISTANT, text_of("assistant"));
         opening->forced_tokens = force_call(renderer, chat, tools);
     }
-    opening->earlier_calls = renderer->call_count;
+    opening->earlier_calls = renderer->kept_calls + renderer->call_count;
     flush_text(renderer);
 }
 

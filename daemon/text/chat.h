@@ -50,7 +50,8 @@ struct chat_opening {
     size_t forced_tokens; // The prompt's last tokens, which begin a call in the model's name.
 };
 
-// Appends the prompt to `tokens`, refusing one that passes `max_tokens`.
+// Appends the prompt to `tokens`, refusing one that passes `max_tokens`. What is there already is
+// the conversation so far: its tools and calls count.
 enum status chat_render(const struct tokenizer *tokenizer, const struct chat *chat,
                         size_t max_tokens, struct token_list *tokens, struct chat_opening *opening,
                         struct error *error);

@@ -122,6 +122,30 @@ static void tool_choice_begins_the_call(void **state) {
     expect_ending(*state, chat, "<|tool_call_begin|>functions.put:1<|tool_call_argument_begin|>");
 }
 
+static void a_conversation_in_two_parts_equals_the_whole(void **state) {
+    struct chat_call call = {text_of("a"), text_of("get"), text_of("{}")};
+    struct chat_message messages[] = {calling(&call, 1), result_of("a"), calling(&call, 1),
+                                      result_of("a")};
+    struct chat chats[] = {{messages, 4, text_of(TWO_TOOLS), .ending = CHAT_OPEN_ANSWER},
+                           {messages, 2, text_of(TWO_TOOLS), .ending = CHAT_CLOSED},
+                           {messages + 2, 2, .ending = CHAT_OPEN_ANSWER}};
+    struct token_list whole = {0};
+    struct token_list parts = {0};
+    struct chat_opening opening;
+    struct error error;
+    for (size_t i = 0; i < COUNT_OF(chats); i++) {
+        assert_int_equal(
+            chat_render(*state, &chats[i], SIZE_MAX, i == 0 ? &whole : &parts, &opening, &error),
+            STATUS_OK);
+    }
+    assert_true(opening.has_tools);
+    assert_int_equal(opening.earlier_calls, 2);
+    assert_int_equal(parts.count, whole.count);
+    assert_memory_equal(parts.ids, whole.ids, whole.count * sizeof *whole.ids);
+    token_list_release(&parts);
+    token_list_release(&whole);
+}
+
 static void bad_chats_are_refused_by_name(void **state) {
     struct chat_message message = said("user", "hello there");
     struct chat chat = {.messages = &message, .message_count = 1};
@@ -201,6 +225,7 @@ int main(void) {
         cmocka_unit_test(foreign_call_ids_become_native),
         cmocka_unit_test(reused_ids_are_answered_in_order),
         cmocka_unit_test(tool_choice_begins_the_call),
+        cmocka_unit_test(a_conversation_in_two_parts_equals_the_whole),
         cmocka_unit_test(bad_chats_are_refused_by_name),
         cmocka_unit_test(bad_text_is_refused_by_name),
         cmocka_unit_test(json_past_a_limit_is_refused),
