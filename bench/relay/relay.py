@@ -35,6 +35,11 @@ def cpu_seconds(pid: int) -> float:
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
+def loop_seconds(pid: int) -> float:
+    """The main thread's CPU time, which other programs on a busy machine do not add to."""
+    return int(Path(f"/proc/{pid}/task/{pid}/schedstat").read_text().split()[0]) / 1e9
+
+
 def peak_megabytes(pid: int) -> float:
     status = Path(f"/proc/{pid}/status").read_text()
     return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
@@ -69,20 +74,20 @@ def relay(server: Any, worker: Any, protocol: str, streams: int, steps: int) -> 
 
 def probe_health(server: Any, worker: Any) -> None:
     body = completion_bytes(prompt="the state " * 500_000, max_tokens=1)
-    waits = []
+    waits, works = [], []
     with ExitStack() as stack, ThreadPoolExecutor(8) as pool:
         for _ in range(8):
             pool.submit(stack.enter_context(connect(server)).sendall, body)
         while worker.runs.qsize() < 8:
-            start = time.monotonic()
+            start, worked = time.monotonic(), loop_seconds(server.pid)
             assert send(server, "GET", "/health")[0] == 200
             waits.append(time.monotonic() - start)
+            works.append(loop_seconds(server.pid) - worked)
             time.sleep(0.005)
         for run in worker.runs.queue:
             worker.emit(run.sequences[0].id, [TOKEN], LENGTH)
-    print(
-        f"/health during eight 5 MB prompts: {len(waits)} probes, at most {max(waits) * 1e3:.0f} ms"
-    )
+    print(f"/health during eight 5 MB prompts: at most {max(waits) * 1e3:.0f} ms; ", end="")
+    print(f"the event loop's own work in one probe: at most {max(works) * 1e3:.0f} ms")
 
 
 def main() -> None:

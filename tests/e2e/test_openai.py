@@ -223,3 +223,26 @@ def test_a_context_is_kept_forked_saved_and_restored(launch, tmp_path):
     assert reply["prompt_token_ids"] == post(server, "/tokenize", messages=book + HELLO)["tokens"]
     assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > kept["tokens"] // 2
     assert [send(server, "DELETE", "/v1/contexts/my%20book")[0] for _ in range(2)] == [200, 404]
+
+
+def test_the_demo_model_calls_a_tool_and_reads_its_result(launch, pytestconfig):
+    server = launch.serve("--prefill=0", model=pytestconfig.rootpath / "demo/model")
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}}
+    function = {"name": "get_weather", "description": "Looks up the current temperature"}
+    tools = [{"type": "function", "function": function | {"parameters": schema}}]
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    with sdk_for(server) as sdk:
+        options = {"model": sdk.models.list().data[0].id, "tools": tools, "temperature": 0}
+        for choice in (
+            "auto",
+            "required",
+            {"type": "function", "function": {"name": "get_weather"}},
+        ):
+            reply = sdk.chat.completions.create(messages=messages, tool_choice=choice, **options)
+            [call] = reply.choices[0].message.tool_calls
+            assert json.loads(call.function.arguments) == {"city": "Paris"}
+            assert reply.choices[0].finish_reason == "tool_calls"
+        result = {"role": "tool", "tool_call_id": call.id, "content": '{"temperature": 17}'}
+        history = [*messages, reply.choices[0].message, result]
+        reply = sdk.chat.completions.create(messages=history, **options)
+        assert reply.choices[0].message.content == "It is 17 degrees in Paris."
