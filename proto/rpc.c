@@ -17,6 +17,19 @@ static void forward_log(gpr_log_func_args *entry) {
               entry->message);
 }
 
+static void complete(struct rpc_op *op, bool ok) {
+    op->ok = ok;
+    op->done(op);
+}
+
+static void on_success(void *op) {
+    complete(op, true);
+}
+
+static void on_failure(void *op) {
+    complete(op, false);
+}
+
 static void *pump(void *argument) {
     struct rpc *rpc = argument;
     for (;;) {
@@ -25,9 +38,7 @@ static void *pump(void *argument) {
         if (event.type != GRPC_OP_COMPLETE) {
             return NULL;
         }
-        struct rpc_op *op = event.tag;
-        op->ok = event.success;
-        mailbox_post(rpc->mailbox, op->done, op);
+        mailbox_post(rpc->mailbox, event.success ? on_success : on_failure, event.tag);
     }
 }
 

@@ -18,7 +18,7 @@ struct rpc {
     bool stopping;
 };
 
-// The tag of one batch. The pump sets `ok` and has the loop run `done(op)`.
+// The tag of one batch. Only the loop touches it: it sets `ok` and runs `done(op)`.
 struct rpc_op {
     void (*done)(void *op);
     void *owner;
