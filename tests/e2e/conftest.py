@@ -1,3 +1,4 @@
+import dataclasses
 import socket
 from pathlib import Path
 
@@ -5,14 +6,19 @@ import checkpoint
 import make_checkpoint
 import pytest
 from cluster import Launcher
+from judge import Judge
 from scripted import CONTEXT_TOKENS, ScriptedWorker
 
 
 @pytest.fixture(scope="session")
-def model(tmp_path_factory) -> Path:
+def model(tmp_path_factory, device) -> Path:
     """A narrow seeded checkpoint, with 1,024 tokens."""
     folder = tmp_path_factory.mktemp("model")
-    make_checkpoint.make(folder, checkpoint.Shape(max_length=32768))
+    shape = checkpoint.Shape(max_length=32768)
+    if device == "cuda":
+        # Where rounding varies from run to run, a routing choice could flip. This leaves none.
+        shape = dataclasses.replace(shape, experts_per_token=shape.experts)
+    make_checkpoint.make(folder, shape)
     return folder
 
 
@@ -64,3 +70,8 @@ def scripted(scripted_cluster):
     """A coordinator whose one `worker` is a ScriptedWorker."""
     scripted_cluster.worker.reset()
     return scripted_cluster
+
+
+@pytest.fixture(scope="session")
+def judge(session_launch, device):
+    return Judge(session_launch.serve("--prefill=0", "--no-enable-prefix-caching"), device)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from client import GREEDY, PATIENCE_S, prompt_of, refused
+from client import GREEDY, PATIENCE_S, Answer, prompt_of, refused
 
 USER = [{"role": "user", "content": "hi"}]
 NAN = float("nan")
@@ -85,7 +85,7 @@ def test_malformed_messages(cluster):
         send_bytes(cluster, bytes(65 << 20))
 
 
-def test_damaged_requests_disturb_no_other(cluster):
+def test_damaged_requests_disturb_no_other(cluster, judge):
     request = {"token_ids": prompt_of(30), "logprobs": 0, **GREEDY}
     bystander = cluster.begin(**request)
     valid = cluster.message("deltad.v1.GenerateRequest")(
@@ -99,8 +99,7 @@ def test_damaged_requests_disturb_no_other(cluster):
         with contextlib.suppress(grpc.RpcError):
             send_bytes(cluster, one_token + bytes(data))
     bystander.wait_for_more(5)
-    tokens = bystander.cancel().tokens[:64]
-    assert tokens == cluster.generate(**request, max_tokens=len(tokens)).tokens
+    judge.assert_same(request, Answer(bystander.cancel().replies[:200]))
     cluster.wait_until_idle()
 
 

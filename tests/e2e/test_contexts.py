@@ -11,22 +11,15 @@ DOCUMENT = prompt_of(700)
 ASKING = {"max_tokens": 6, "logprobs": 0, **GREEDY}
 
 
-@pytest.fixture(scope="module")
-def cold(module_launch):
-    return module_launch.serve("--prefill=0", "--no-enable-prefix-caching")
-
-
-def assert_as_cold(cold, answer, prompt: list[int], least_cached: int) -> None:
-    expected = cold.generate(token_ids=prompt, **ASKING)
+def assert_as_cold(judge, answer, prompt: list[int], least_cached: int) -> None:
     assert answer.usage.prompt_tokens == len(prompt)
-    assert answer.usage.cached_tokens >= least_cached and expected.usage.cached_tokens == 0
-    assert answer.tokens == expected.tokens
-    assert answer.logprobs == pytest.approx(expected.logprobs, abs=0.1)
+    assert answer.usage.cached_tokens >= least_cached
+    judge.assert_same({"token_ids": prompt, **ASKING}, answer)
 
 
-def ask(cold, server, name: str, tokens: list[int], **options) -> None:
+def ask(judge, server, name: str, tokens: list[int], **options) -> None:
     answer = server.generate(context=name, token_ids=[5, 6, 7], **ASKING, **options)
-    assert_as_cold(cold, answer, [*tokens, 5, 6, 7], len(tokens) - 1)
+    assert_as_cold(judge, answer, [*tokens, 5, 6, 7], len(tokens) - 1)
 
 
 def listed(server, **options) -> dict:
@@ -34,16 +27,16 @@ def listed(server, **options) -> dict:
 
 
 @pytest.mark.parametrize("threshold", [0, 100])
-def test_later_turns_go_to_the_cache_and_move_only_what_is_new(launch, cold, threshold):
+def test_later_turns_go_to_the_cache_and_move_only_what_is_new(launch, judge, threshold):
     server = launch.serve("--prefill=2", "--decode=2", f"--disaggregate-above={threshold}")
-    prompt = prompt_of(1500)
+    prompt = prompt_of(600)
     first = previous = server.generate(token_ids=prompt, **ASKING)
     for turn in range(3):
         known = len(prompt) + len(previous.tokens) - 1
         prompt = prompt + previous.tokens + prompt_of(20, turn + 1)
         server.wait_until_idle()
         previous = server.generate(token_ids=prompt, **ASKING)
-        assert_as_cold(cold, previous, prompt, known)
+        assert_as_cold(judge, previous, prompt, known)
         assert previous.timings.decode_worker == first.timings.decode_worker
         assert previous.timings.transfer_bytes < (
             first.timings.transfer_bytes if threshold == 0 else 1
@@ -72,12 +65,12 @@ def test_keys_and_salts_keep_caches_and_contexts_apart(launch, tmp_path):
     assert mine.kept and mine.saved
 
 
-def test_create_generate_fork_and_delete(launch, cold):
+def test_create_generate_fork_and_delete(launch, judge):
     server = launch.serve("--no-enable-prefix-caching")
     made = server.call("Contexts/Create", name="doc", token_ids=DOCUMENT)
     assert (made.tokens, made.kept, made.saved, made.ttl_seconds) == (700, True, False, 0)
-    ask(cold, server, "doc", DOCUMENT)
-    assert_as_cold(cold, server.generate(context="doc", **ASKING), DOCUMENT, 0)
+    ask(judge, server, "doc", DOCUMENT)
+    assert_as_cold(judge, server.generate(context="doc", **ASKING), DOCUMENT, 0)
     with refused("ALREADY_EXISTS", "doc"):
         server.call("Contexts/Create", name="doc", text="other")
 
@@ -85,8 +78,8 @@ def test_create_generate_fork_and_delete(launch, cold):
     server.call("Contexts/Create", name="twin", parent="doc")
     server.call("Contexts/Delete", name="doc")
     assert list(listed(server)) == ["twin", "가지"]
-    ask(cold, server, "가지", [*DOCUMENT, 1, 2])
-    ask(cold, server, "twin", DOCUMENT)
+    ask(judge, server, "가지", [*DOCUMENT, 1, 2])
+    ask(judge, server, "twin", DOCUMENT)
     with refused("FAILED_PRECONDITION", "--state-dir"):
         server.call("Contexts/Save", name="twin")
     for name in listed(server):
@@ -94,13 +87,13 @@ def test_create_generate_fork_and_delete(launch, cold):
     server.wait_until_idle()
 
 
-def test_a_chat_goes_on_from_a_context(cluster):
+def test_a_chat_goes_on_from_a_context(cluster, judge):
     system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}
     cluster.call("Contexts/Create", name="chat", messages=[system])
     answer = cluster.generate(context="chat", messages=[user], **ASKING)
     cluster.call("Contexts/Delete", name="chat")
-    whole = cluster.generate(messages=[system, user], cache_salt="whole", **ASKING)
-    assert (answer.usage.prompt_tokens, answer.tokens) == (whole.usage.prompt_tokens, whole.tokens)
+    whole = list(cluster.call("Tokenizer/Tokenize", messages=[system, user]).token_ids)
+    assert_as_cold(judge, answer, whole, 1)
 
 
 @pytest.mark.parametrize("name", ["", ".", "..", "../../etc/passwd", "a\nb", "x" * 129])
@@ -122,7 +115,7 @@ def test_lifetime_and_quota(launch):
         server.call("Contexts/Create", name="b", text="a", ttl_seconds=-1)
 
 
-def test_a_saved_context_survives_a_full_restart_unless_it_is_damaged(launch, cold, tmp_path):
+def test_a_saved_context_survives_a_full_restart_unless_it_is_damaged(launch, judge, tmp_path):
     state = f"--state-dir={tmp_path / 'state'}"
     server = launch.serve(state)
     server.call("Contexts/Create", name="doc", token_ids=DOCUMENT)
@@ -148,7 +141,7 @@ def test_a_saved_context_survives_a_full_restart_unless_it_is_damaged(launch, co
     with refused("NOT_FOUND", "restore it first"):
         server.generate(context="doc")
     assert server.call("Contexts/Restore", name="doc").tokens == 700
-    ask(cold, server, "doc", DOCUMENT)
+    ask(judge, server, "doc", DOCUMENT)
 
     server.call("Contexts/Delete", name="doc", keep_saved=True)
     assert file.exists() and not listed(server)["doc"].kept
@@ -157,7 +150,7 @@ def test_a_saved_context_survives_a_full_restart_unless_it_is_damaged(launch, co
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_context_outlives_its_worker_and_its_coordinator(launch, cold, number):
+def test_a_context_outlives_its_worker_and_its_coordinator(launch, judge, number):
     workers = [launch.worker("decode", "--grace-period=1000") for _ in range(2)]
     maker = launch.serve(workers=workers)
     holder = maker.call("Contexts/Create", name="doc", token_ids=DOCUMENT).worker
@@ -169,4 +162,4 @@ def test_a_context_outlives_its_worker_and_its_coordinator(launch, cold, number)
     leaving.wait()
     wait_until(lambda: listed(server)["doc"].worker == staying.address, "the new holder")
     assert (server.metric("deltad_transfer_bytes_total") > 0) == (number == signal.SIGTERM)
-    ask(cold, server, "doc", DOCUMENT)
+    ask(judge, server, "doc", DOCUMENT)

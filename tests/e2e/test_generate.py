@@ -3,14 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from client import GREEDY, LENGTH, STOP, prompt_of
+from client import GREEDY, LENGTH, STOP, Answer, prompt_of
 
 END_OF_TURN = 770
-
-
-@pytest.fixture(scope="module")
-def alone(module_launch):
-    return module_launch.serve("--prefill=0", "--no-enable-prefix-caching")
 
 
 def test_the_last_reply_accounts_for_the_request(cluster):
@@ -30,14 +25,21 @@ def test_the_last_reply_accounts_for_the_request(cluster):
 
 @pytest.mark.parametrize("length", [1, 2, 255, 256, 257])
 @pytest.mark.parametrize("max_tokens", [1, 2, 3])
-def test_a_hand_off_answers_as_one_worker_does(cluster, alone, length, max_tokens):
+def test_a_hand_off_answers_as_one_worker_does(cluster, judge, length, max_tokens):
     prompt = prompt_of(length, length * 10 + max_tokens)
     request = {"token_ids": prompt, "max_tokens": max_tokens, "logprobs": 0, **GREEDY}
-    moved, stayed = cluster.generate(**request), alone.generate(**request)
-    assert moved.tokens == stayed.tokens and len(moved.tokens) == max_tokens
-    assert moved.logprobs == pytest.approx(stayed.logprobs, abs=0.05)
-    assert (moved.timings.transfer_bytes > 0) == (max_tokens > 1)
-    assert stayed.timings.transfer_bytes == 0
+    answer = cluster.generate(**request)
+    judge.assert_same(request, answer)
+    assert len(answer.tokens) == max_tokens
+    assert (answer.timings.transfer_bytes > 0) == (max_tokens > 1)
+
+
+def test_the_judge_notices_a_lost_or_repeated_token(cluster, judge):
+    prompt = prompt_of(30)
+    replies = cluster.generate(token_ids=prompt, max_tokens=40, logprobs=0, **GREEDY).replies
+    for damaged in (replies[:9] + replies[10:], replies[:10] + replies[9:]):
+        with pytest.raises(AssertionError):
+            judge.assert_whole(prompt, Answer(damaged))
 
 
 def test_only_long_prompts_go_through_the_prefill_pool(launch):
@@ -68,11 +70,11 @@ def test_streamed_text_is_the_tokens_text_with_its_nuls(cluster):
     assert answer.text == cluster.call("Tokenizer/Detokenize", token_ids=answer.tokens).text
 
 
-def test_choices_differ_and_a_seed_repeats_them(cluster, alone):
+def test_choices_differ_and_a_seed_repeats_them(cluster, judge):
     request = {"token_ids": prompt_of(40), "max_tokens": 6, "n": 3, "seed": 5, "ignore_eos": True}
-    first, second = cluster.generate(**request), alone.generate(**request)
+    first = cluster.generate(**request, logprobs=0)
+    judge.assert_same(request, first)
     choices = [first.choice(i).tokens for i in range(3)]
-    assert choices == [second.choice(i).tokens for i in range(3)]
     assert len(set(map(tuple, choices))) == 3
     assert [first.choice(i).finish_reason for i in range(3)] == [LENGTH] * 3
     assert first.usage.completion_tokens == 18
@@ -86,14 +88,14 @@ def test_more_choices_than_a_worker_runs_at_once(launch):
     server.wait_until_idle()
 
 
-def test_prompt_scores_agree_with_generation(cluster):
+def test_prompt_scores_agree_with_generation(cluster, judge):
     prompt = prompt_of(50, 3)
     drawn = cluster.generate(token_ids=prompt, max_tokens=5, logprobs=3, **GREEDY)
     for entry in drawn.joined("logprobs"):
         assert len(entry.top_token_ids) == 3 and entry.top_token_ids[0] == entry.token_id
     scored = cluster.generate(token_ids=prompt + drawn.tokens, max_tokens=0, prompt_logprobs=1)
     assert [e.token_id for e in scored.joined("prompt_logprobs")] == prompt[1:] + drawn.tokens
-    assert scored.prompt_logprobs[-5:] == pytest.approx(drawn.logprobs, abs=0.1)
+    judge.assert_close(scored.prompt_logprobs[-5:], drawn.logprobs)
     assert scored.tokens == [] and scored.finish_reason == LENGTH
 
 
@@ -128,12 +130,13 @@ def test_progress_comes_during_a_long_prefill(launch):
     assert len(done) >= 3 and done == sorted(set(done)) and done[-1] <= 600
 
 
-def test_pools_share_the_load_and_streams_do_not_mix(launch, alone):
+def test_pools_share_the_load_and_streams_do_not_mix(launch, judge):
     server = launch.serve("--prefill=2", "--decode=2", "--disaggregate-above=0")
     requests = [{"token_ids": prompt_of(60 + i, i), "max_tokens": 8, **GREEDY} for i in range(16)]
     with ThreadPoolExecutor(len(requests)) as pool:
-        answers = list(pool.map(lambda request: server.generate(**request), requests))
-    assert [a.tokens for a in answers] == [alone.generate(**request).tokens for request in requests]
+        answers = list(pool.map(lambda request: server.generate(**request, logprobs=0), requests))
+    for request, answer in zip(requests, answers, strict=True):
+        judge.assert_same(request, answer)
     assert len({answer.timings.prefill_worker for answer in answers}) == 2
     assert len({answer.timings.decode_worker for answer in answers}) == 2
     server.wait_until_idle()
