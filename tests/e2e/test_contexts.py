@@ -29,7 +29,7 @@ def listed(server, **options) -> dict:
 @pytest.mark.parametrize("threshold", [0, 100])
 def test_later_turns_go_to_the_cache_and_move_only_what_is_new(launch, judge, threshold):
     server = launch.serve("--prefill=2", "--decode=2", f"--disaggregate-above={threshold}")
-    prompt = prompt_of(600)
+    prompt = prompt_of(1100)  # Enough for its pages to outweigh a second state slot.
     first = previous = server.generate(token_ids=prompt, **ASKING)
     for turn in range(3):
         known = len(prompt) + len(previous.tokens) - 1
