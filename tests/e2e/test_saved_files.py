@@ -1,5 +1,6 @@
 """The files of saved contexts."""
 
+import os
 import resource
 import shutil
 import stat
@@ -77,6 +78,17 @@ def test_any_name_stays_in_the_folder_and_with_its_owner(worker, folder, name):
     assert worker.context(RESTORE, name).status == 0
     assert worker.context(DROP, name).status == worker.context(ERASE, name).status == 0
     assert not path.exists()
+
+
+def test_a_save_clears_away_what_a_dead_worker_left_half_written(worker, folder):
+    path = save(worker, folder, "first", prompt_of(1))
+    abandoned, in_progress = (Path(f"{path}.partial-{suffix}") for suffix in ("aaaaaa", "bbbbbb"))
+    abandoned.touch()
+    in_progress.touch()
+    for old in (abandoned, path):
+        os.utime(old, (0, 0))
+    save(worker, folder, "second", prompt_of(1))
+    assert (abandoned.exists(), in_progress.exists(), path.exists()) == (False, True, True)
 
 
 def flip(data: bytes, offset: int) -> bytes:

@@ -20,7 +20,7 @@ struct worker_options {
     int role;   // Deltad__Worker__Role
     int device; // enum device_kind
     int64_t gpu;
-    int quantization; // enum quantization
+    int quantization;       // enum quantization
     int cache_quantization; // enum quantization
 
     int64_t context_tokens;

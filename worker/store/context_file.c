@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -16,10 +17,12 @@
 
 #define MAGIC "deltadcx"
 #define SUFFIX ".context"
+#define DRAFT ".partial-"
 
 enum {
     FORMAT_VERSION = 1,
     HASH_NAME_BYTES = 16,
+    ABANDONED_SECONDS = 3600,
 };
 
 struct fixed_part {
@@ -185,9 +188,27 @@ static enum status sync_folder(const char *folder, struct error *error) {
     return status;
 }
 
+// A worker that died while saving left a draft. A recent one may be another worker's, in progress.
+static void sweep_drafts(const char *parent) {
+    DIR *folder = opendir(parent);
+    if (folder == NULL) {
+        return;
+    }
+    const struct dirent *entry = NULL;
+    while ((entry = readdir(folder)) != NULL) {
+        struct stat status;
+        if (strstr(entry->d_name, SUFFIX DRAFT) != NULL &&
+            fstatat(dirfd(folder), entry->d_name, &status, AT_SYMLINK_NOFOLLOW) == 0 &&
+            time(NULL) - status.st_mtime > ABANDONED_SECONDS) {
+            unlinkat(dirfd(folder), entry->d_name, 0);
+        }
+    }
+    closedir(folder);
+}
+
 static enum status replace(const char *path, const struct context_header *header,
                            const struct state_stream *stream, struct error *error) {
-    char *draft = alloc_printf("%s.partial-XXXXXX", path);
+    char *draft = alloc_printf("%s" DRAFT "XXXXXX", path);
     int descriptor = mkostemp(draft, O_CLOEXEC);
     FILE *file = descriptor < 0 ? NULL : fdopen(descriptor, "w");
     if (file == NULL) {
@@ -210,6 +231,7 @@ enum status context_file_write(const char *folder, const struct context_header *
                                const struct state_stream *stream, struct error *error) {
     char *parent = owner_path(folder, &header->owner);
     char *path = context_file_path(folder, &header->owner, header->name);
+    sweep_drafts(parent);
     bool written = context_folder_prepare(parent, error) == STATUS_OK &&
                    replace(path, header, stream, error) == STATUS_OK &&
                    sync_folder(parent, error) == STATUS_OK &&
