@@ -21,7 +21,7 @@ static __global__ void mla_append_kernel(mla_args args, row *token_rows) {
     int position = own.position + token - own.first_token;
     char *line = mla_cache_line(args, own.first_page, position);
     wait_for_prior_kernels();
-    mla_store_line(args, line, mla_make_line(args, token, args.weights.latent_norm.gain));
+    mla_append_line(args, mla_make_line(args, token, args.weights.latent_norm.gain), line);
     if (threadIdx.x % WARP == 0) {
         int count = mla_is_short_suffix(own) ? 1 : 0;
         token_rows[token] = {token, count, position, NO_SLOT, NO_SLOT, own.first_page};

@@ -11,7 +11,7 @@ namespace {
 constexpr int WARP_COLUMNS = 32;
 constexpr int HEAD_BLOCKS = MLA_LATENT_DIM / (GROUP_WARPS * WARP_COLUMNS);
 constexpr int ROWS = 16;
-constexpr int MAX_ROW_BLOCKS = 3;            // More would not be resident together.
+constexpr int MAX_ROW_BLOCKS = 2;            // Leaves room for the next kernel.
 constexpr int SPANS = MLA_HEAD_KEY_DIM / 32; // Four lanes' pieces: two products deep.
 constexpr int TILES = WARP_COLUMNS / 8;
 
@@ -40,6 +40,14 @@ DEVICE_INLINE void store_query(const absorbed_work &work, int row, int head, int
     bf16 *group = work.queries + (row * work.padded_heads + head - line) * MLA_CACHE_DIM;
     bf16 *start = group + (column / PANEL * HEAD_GROUP + line) * PANEL;
     reinterpret_cast<uint4 *>(start)[(column % PANEL / PIECE) ^ (line % 8)] = piece;
+}
+
+// Two lanes hold 16 columns. For FP8 tiles, the first gets the even pairs and the second the odd.
+DEVICE_INLINE uint4 in_fp8_order(uint4 own) {
+    bool second = threadIdx.x % 2 == 1;
+    uint32_t low = __shfl_xor_sync(ALL_LANES, second ? own.x : own.y, 1);
+    uint32_t high = __shfl_xor_sync(ALL_LANES, second ? own.z : own.w, 1);
+    return second ? uint4{low, high, own.y, own.w} : uint4{own.x, own.z, low, high};
 }
 
 DEVICE_INLINE void absorb_rows(const mla_args &args, const absorbed_work &work,
@@ -84,9 +92,10 @@ DEVICE_INLINE void absorb_rows(const mla_args &args, const absorbed_work &work,
             values[i] = sums[i % TILES][half * 2 + i / TILES];
         }
         int row = first_row + half * 8 + lane / 4;
+        uint4 piece = args.fp8_cache ? in_fp8_order(pack_piece(values)) : pack_piece(values);
         if (row <= last_row) {
             int column = head_warp * WARP_COLUMNS + lane % 4 * PIECE;
-            store_query(work, row, head, column, pack_piece(values));
+            store_query(work, row, head, column, piece);
         }
     }
     if (first_row + head_warp <= last_row && lane < MLA_SHARED_KEY_DIM / PIECE) {
@@ -94,8 +103,7 @@ DEVICE_INLINE void absorb_rows(const mla_args &args, const absorbed_work &work,
     }
 }
 
-__global__ __maxnreg__(144) void mla_absorb_kernel(mla_args args,
-                                                                               absorbed_work work) {
+__global__ __maxnreg__(144) void mla_absorb_kernel(mla_args args, absorbed_work work) {
     if (work.appended) {
         wait_for_prior_kernels(); // The next two kernels read rows and cache as soon as they start.
     }

@@ -14,10 +14,6 @@ DEVICE_INLINE char *mla_cache_line(const mla_args &args, int first_page, int pos
     return args.cache + page * args.page_bytes + offset;
 }
 
-DEVICE_INLINE uint4 *mla_cached_key(const mla_args &args, char *line) {
-    return reinterpret_cast<uint4 *>(line + MLA_LINE_BYTES(args.fp8_cache)) - KEY_PIECES;
-}
-
 DEVICE_INLINE uint4 lane_gains(const bf16 *gains, int i) {
     return reinterpret_cast<const uint4 *>(gains)[i * WARP + threadIdx.x % WARP];
 }
@@ -39,8 +35,7 @@ DEVICE_INLINE uint4 mla_widen(uint2 packed, uint4 factors) {
 }
 
 struct new_line {
-    uint4 latent[LANE_PIECES]; // As attention sees it, in either type of cache.
-    uint2 narrow[LANE_PIECES]; // As an FP8 cache holds it.
+    uint4 latent[LANE_PIECES]; // In FP8, the first half of each.
     uint4 key;
 };
 
@@ -71,9 +66,8 @@ DEVICE_INLINE new_line mla_make_line(const mla_args &args, int token, const bf16
             v[j] *= scale * (args.fp8_cache ? MLA_FP8_SCALE : gain[j]);
         }
         if (args.fp8_cache) {
-            line.narrow[i] = {narrow_fp8(v[0], v[1]) | narrow_fp8(v[2], v[3]) << 16,
-                              narrow_fp8(v[4], v[5]) | narrow_fp8(v[6], v[7]) << 16};
-            line.latent[i] = mla_widen(line.narrow[i], mla_widening_factors(lane_gains(gains, i)));
+            line.latent[i].x = narrow_fp8(v[0], v[1]) | narrow_fp8(v[2], v[3]) << 16;
+            line.latent[i].y = narrow_fp8(v[4], v[5]) | narrow_fp8(v[6], v[7]) << 16;
         } else {
             line.latent[i] = pack_piece(v);
         }
@@ -84,17 +78,25 @@ DEVICE_INLINE new_line mla_make_line(const mla_args &args, int token, const bf16
     return line;
 }
 
-DEVICE_INLINE void mla_store_line(const mla_args &args, char *to, const new_line &line) {
-    int lane = threadIdx.x % WARP;
+// place(i) points to where the line's i-th 16 bytes go.
+template <typename Place>
+DEVICE_INLINE void mla_store_line(const new_line &line, bool fp8, Place place) {
+    unsigned lane = threadIdx.x % WARP;
 #pragma unroll
     for (int i = 0; i < LANE_PIECES; i++) {
-        if (args.fp8_cache) {
-            reinterpret_cast<uint2 *>(to)[i * WARP + lane] = line.narrow[i];
+        if (fp8) {
+            uint2 *halves = reinterpret_cast<uint2 *>(place((i * WARP + lane) / 2));
+            halves[lane % 2] = {line.latent[i].x, line.latent[i].y};
         } else {
-            reinterpret_cast<uint4 *>(to)[i * WARP + lane] = line.latent[i];
+            *place(i * WARP + lane) = line.latent[i];
         }
     }
     if (lane < KEY_PIECES) {
-        mla_cached_key(args, to)[lane] = line.key;
+        *place(MLA_LINE_BYTES(fp8) / sizeof(uint4) - KEY_PIECES + lane) = line.key;
     }
+}
+
+DEVICE_INLINE void mla_append_line(const mla_args &args, const new_line &line, char *to) {
+    mla_store_line(line, args.fp8_cache,
+                   [&](unsigned i) { return reinterpret_cast<uint4 *>(to) + i; });
 }

@@ -55,8 +55,6 @@ __global__ __maxnreg__(144) void mla_combine_few_kernel(mla_args args, absorbed_
     let_next_kernel_start();
     if (threadIdx.x == 0) {
         barrier_init(shared_address(&shared.ready), 1);
-        barrier_arrive_expecting(shared_address(&shared.ready),
-                                 TEAMS * MLA_LATENT_DIM * sizeof(bf16));
     }
     cluster_arrive();
     int head = blockIdx.x / QUARTERS;
@@ -69,6 +67,10 @@ __global__ __maxnreg__(144) void mla_combine_few_kernel(mla_args args, absorbed_
     slots slots = row_slots(shared.split, share, team >> team_bits);
     slots = {slots.first + (team & (row_teams - 1)), slots.end, row_teams};
     cluster_wait();
+    if (threadIdx.x == 0) {
+        barrier_arrive_expecting(shared_address(&shared.ready),
+                                 TEAMS * MLA_LATENT_DIM * sizeof(bf16));
+    }
     wait_for_prior_kernels();
 
     int piece = blockIdx.x % QUARTERS * QUARTER_PIECES + threadIdx.x % QUARTER_PIECES;

@@ -4,30 +4,22 @@
 // and 32 heads waste nothing: scores[64 tokens][32] = tile . queries, then
 // sums[512][32] += transposed tile . weights.
 //
-// Memory. Shared memory holds two 72 KB tiles (mla_tiles.cuh), one row's queries and one tile's
-// weights.
+// Memory. Shared memory holds two 72 KB tiles or three of 40 KB in FP8 (mla_tiles.cuh), one row's
+// queries and one tile's weights.
 //
-// Barriers. Queries arrive in three parts, each on its `queries_ready`, so that the first product
-// starts early. Each tile has three __syncthreads(): for the warps' maxima, for the weights, and
-// before its refill.
-#include "kernels/cuda/mla_tiles.cuh"
+// Barriers. Tiles and queries arrive on transaction barriers. Each tile has three __syncthreads():
+// for the warps' maxima, for the weights, and before its refill.
+#include "kernels/cuda/mla_products.cuh"
 
 namespace {
 
-constexpr int QUERY_PANEL_BYTES = HEAD_GROUP * PANEL_LINE_BYTES;
-constexpr int BAND_PANEL_BYTES = BAND_LINES * PANEL_LINE_BYTES;
-constexpr int QUERY_PARTS = 3;
-constexpr int PART_DEPTH = MLA_CACHE_DIM / QUERY_PARTS;
 constexpr int LANE_HEADS = HEAD_GROUP / 4;
-constexpr int FRAGMENT = HEAD_GROUP / 2; // A thread's part of a 64 x 32 product.
 
 struct shared_memory {
-    tile_feed feed;
-    alignas(1024) bf16 queries[QUERY_PARTS][PART_DEPTH * HEAD_GROUP];
-    char weights[QUERY_PANEL_BYTES];
+    query_buffer queries;
+    alignas(1024) char weights[QUERY_PANEL_BYTES];
     float maxima[GROUP_WARPS][4][LANE_HEADS];
     float totals[GROUP_WARPS][4][LANE_HEADS];
-    uint64_t queries_ready[QUERY_PARTS];
 };
 
 // Lane 4g + t holds lines g and g + 8 of its warp's 16, for heads 8j + 2t and 8j + 2t + 1.
@@ -45,7 +37,7 @@ DEVICE_INLINE int group_head(int lane_head) {
     return lane_head / 2 * 8 + threadIdx.x % 4 * 2 + lane_head % 2;
 }
 
-DEVICE_INLINE void fetch_queries(shared_memory &shared, const absorbed_work &work, int row) {
+DEVICE_INLINE void fetch_queries(query_buffer &queries, const absorbed_work &work, int row) {
     if (threadIdx.x != WARP || row == NO_ROW) {
         return;
     }
@@ -53,35 +45,11 @@ DEVICE_INLINE void fetch_queries(shared_memory &shared, const absorbed_work &wor
     const bf16 *from = work.queries + first_head * MLA_CACHE_DIM;
 #pragma unroll
     for (int part = 0; part < QUERY_PARTS; part++) {
-        uint32_t ready = shared_address(&shared.queries_ready[part]);
-        barrier_arrive_expecting(ready, sizeof shared.queries[part]);
-        bulk_load(shared_address(shared.queries[part]), from + part * PART_DEPTH * HEAD_GROUP,
-                  sizeof shared.queries[part], ready);
+        uint32_t ready = shared_address(&queries.ready[part]);
+        barrier_arrive_expecting(ready, sizeof queries.parts[part]);
+        bulk_load(shared_address(queries.parts[part]), from + part * PART_DEPTH * HEAD_GROUP,
+                  sizeof queries.parts[part], ready);
     }
-}
-
-// Its groups of eight lines lie a whole band apart.
-DEVICE_INLINE uint64_t tile_operand(const shared_memory &shared, int stage) {
-    constexpr uint64_t FURTHER = uint64_t((sizeof(band) - BAND_PANEL_BYTES) / 16) << 32;
-    return swizzled_operand(shared_address(shared.feed.tiles[stage])) + FURTHER;
-}
-
-DEVICE_INLINE void score(float (&scores)[FRAGMENT], const shared_memory &shared, int stage,
-                         int query_phase) {
-    uint64_t tile = tile_operand(shared, stage);
-    uint64_t queries = swizzled_operand(shared_address(shared.queries));
-#pragma unroll
-    for (int depth = 0; depth < MLA_CACHE_DIM; depth += STEP) {
-        if (depth % PART_DEPTH == 0) {
-            barrier_wait(shared_address(&shared.queries_ready[depth / PART_DEPTH]), query_phase);
-            wgmma_fence();
-        }
-        wgmma(scores, tile + along_lines(depth, BAND_PANEL_BYTES),
-              queries + along_lines(depth, QUERY_PANEL_BYTES), depth > 0);
-    }
-    wgmma_commit();
-    wgmma_wait<0>();
-    pin_registers(scores);
 }
 
 // Reduces over a warp's tokens, and leaves the result in `warps`.
@@ -162,25 +130,8 @@ DEVICE_INLINE void pin_sums(running &run) {
     }
 }
 
-DEVICE_INLINE void start_sums(running &run, const shared_memory &shared, int stage) {
-    uint64_t tile = tile_operand(shared, stage);
-    uint64_t weights = swizzled_operand(shared_address(shared.weights));
-    pin_sums(run);
-    wgmma_fence();
-#pragma unroll
-    for (int depth = 0; depth < DECODE_TILE; depth += STEP) {
-#pragma unroll
-        for (int panel = 0; panel < LATENT_PANELS; panel++) {
-            int offset = depth / BAND_LINES * sizeof(band) + panel * BAND_PANEL_BYTES;
-            wgmma<0, 1>(run.sums[panel], tile + offset / 16,
-                        weights + along_lines(depth, QUERY_PANEL_BYTES), true);
-        }
-    }
-    wgmma_commit();
-}
-
 // Sums leave in the order that the threads hold them: value 2m + r of piece 16w + 8h + g is latent
-// column 64(4h + m) + 16w + 8r + g.
+// column 64(4h + m) + 16w + 8r + g, or with 2g + r in place of 8r + g for FP8.
 DEVICE_INLINE void store_partial(const running &run, shared_memory &shared,
                                  const absorbed_work &work, int row) {
     int first_head = (blockIdx.x + row) * work.padded_heads + blockIdx.y * HEAD_GROUP;
@@ -211,29 +162,38 @@ DEVICE_INLINE void store_partial(const running &run, shared_memory &shared,
     }
 }
 
-__global__ __maxnreg__(216) void mla_decode_kernel(const __grid_constant__ CUtensorMap cache,
-                                                   mla_args args, absorbed_work work) {
+// The bf16 kernel leaves registers for two blocks of the next.
+template <bool FP8>
+__global__ __maxnreg__(FP8 ? 255
+                           : 216) void mla_decode_kernel(const __grid_constant__ CUtensorMap cache,
+                                                         mla_args args, absorbed_work work) {
+    constexpr int STAGES = tile_feed<FP8>::STAGES;
     extern __shared__ __align__(1024) char memory[];
-    shared_memory &shared = *reinterpret_cast<shared_memory *>(memory);
-    tile_feed &feed = shared.feed;
+    auto &shared = *reinterpret_cast<shared_memory *>(memory);
+    auto &feed = *reinterpret_cast<tile_feed<FP8> *>(&shared + 1);
     let_next_kernel_start();
     if (threadIdx.x == WARPGROUP - 1) {
-        for (uint64_t &barrier : shared.queries_ready) {
+        for (uint64_t &barrier : shared.queries.ready) {
             barrier_init(shared_address(&barrier), 1);
         }
     }
-    cursor at = open_feed(feed, args, cache, work.blocks);
-    tile now = next_tile(at, feed, args.batch);
-    tile next = next_tile(at, feed, args.batch);
-    fetch_tile(feed, args, cache, now, 0);
-    fetch_tile(feed, args, cache, next, 1);
-    load_gains(feed, args);
+    cursor at = feed.open(args.batch, cache, work.blocks);
+    tile coming[STAGES + 1];
+#pragma unroll
+    for (int i = 0; i < STAGES; i++) {
+        coming[i] = feed.next(at, args.batch);
+    }
+#pragma unroll
+    for (int i = 0; i < STAGES; i++) {
+        feed.fetch(cache, coming[i], i);
+    }
+    feed.load_gains(args);
     __syncthreads();
     wait_for_prior_kernels();
-    fetch_queries(shared, work, now.row);
+    fetch_queries(shared.queries, work, coming[0].row);
 
-    for (unsigned step = 0, rows_done = 0; now.row != NO_ROW; rows_done++) {
-        int row = now.row;
+    for (unsigned step = 0, rows_done = 0; coming[0].row != NO_ROW; rows_done++) {
+        int row = coming[0].row;
         running run = {};
 #pragma unroll
         for (float &maximum : run.maximum) {
@@ -241,27 +201,32 @@ __global__ __maxnreg__(216) void mla_decode_kernel(const __grid_constant__ CUten
         }
         do {
             // The shuffle tells the compiler that descriptors can stay in uniform registers.
-            int stage = __shfl_sync(ALL_LANES, step % TILE_STAGES, 0);
-            await_tile(feed, args, now, step++, !work.appended && blockIdx.y == 0);
-            tile after = next_tile(at, feed, args.batch);
+            int stage = __shfl_sync(ALL_LANES, step % STAGES, 0);
+            feed.await(args, coming[0], step++, !work.appended && blockIdx.y == 0);
+            coming[STAGES] = feed.next(at, args.batch);
             float scores[FRAGMENT];
-            score(scores, shared, stage, rows_done % 2);
-            mask_and_share_maxima(scores, shared, now);
+            start_scores(scores, feed, stage, shared.queries, rows_done % 2);
+            wgmma_wait<0>();
+            pin_registers(scores);
+            mask_and_share_maxima(scores, shared, coming[0]);
             __syncthreads();
             weigh(run, scores, shared);
             __syncthreads();
-            start_sums(run, shared, stage);
-            if (next.row != row) {
-                fetch_queries(shared, work, next.row);
+            pin_sums(run);
+            start_sums(run.sums, feed, stage, swizzled_operand(shared_address(shared.weights)));
+            if (coming[1].row != row) {
+                fetch_queries(shared.queries, work, coming[1].row);
                 share_with_block(shared.totals, run.total, sum());
             }
             wgmma_wait<0>();
             pin_sums(run);
             __syncthreads();
-            fetch_tile(feed, args, cache, after, stage);
-            now = next;
-            next = after;
-        } while (now.row == row);
+            feed.fetch(cache, coming[STAGES], stage);
+#pragma unroll
+            for (int i = 0; i < STAGES; i++) {
+                coming[i] = coming[i + 1];
+            }
+        } while (coming[0].row == row);
         store_partial(run, shared, work, row);
     }
 }
@@ -270,6 +235,8 @@ __global__ __maxnreg__(216) void mla_decode_kernel(const __grid_constant__ CUten
 
 void mla_decode(struct queue *queue, const mla_args &args, const absorbed_work &work) {
     dim3 grid(work.blocks, work.padded_heads / HEAD_GROUP);
-    launch(queue, mla_decode_kernel, {grid, WARPGROUP, sizeof(shared_memory)},
-           cache_map(queue, args), args, work);
+    size_t feed_bytes = args.fp8_cache ? sizeof(tile_feed<true>) : sizeof(tile_feed<false>);
+    launch(queue, args.fp8_cache ? mla_decode_kernel<true> : mla_decode_kernel<false>,
+           {grid, WARPGROUP, sizeof(shared_memory) + feed_bytes}, cache_map(queue, args), args,
+           work);
 }

@@ -18,7 +18,8 @@ static __global__ void mla_gather_kernel(mla_args args, bf16 *latents,
     wait_for_prior_kernels();
     if (line - own.first_line < own.keys) {
         char *from = mla_cache_line(args, own.first_page, own.first_key + line - own.first_line);
-        key = __ldcg(mla_cached_key(args, from) + lane % KEY_PIECES);
+        key = load_piece(from + MLA_LINE_BYTES(args.fp8_cache) -
+                         (KEY_PIECES - lane % KEY_PIECES) * sizeof key);
 #pragma unroll
         for (int i = 0; i < LANE_PIECES; i++) {
             int piece = i * WARP + lane;

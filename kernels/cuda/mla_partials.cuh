@@ -88,17 +88,17 @@ DEVICE_INLINE float inverse_total(float total) {
     return total == 0 ? 0 : __fdividef(1, total);
 }
 
-// A merged latent in shared memory, with its pieces interleaved and a gap against bank conflicts.
+// A merged latent in shared memory, with gaps against bank conflicts.
 struct staged_latent {
-    uint4 pieces[QUARTER_PIECES + 1][QUARTERS];
+    uint4 pieces[QUARTERS][QUARTER_PIECES + 1];
 
     DEVICE_INLINE uint4 &operator[](unsigned piece) {
-        return pieces[piece % QUARTER_PIECES][piece / QUARTER_PIECES];
+        return pieces[piece / QUARTER_PIECES][piece % QUARTER_PIECES];
     }
 };
 
 // A warp's weights for eight values, in the order of the partial results. Lane 4g + t has value g
-// and quarter t: pairs[m][i] is columns 64m + 16t + i and 64m + 16t + 8 + i.
+// and quarter t: pairs[m][i] is columns i and i + 8 after 64m + 16t, or 2i and 2i + 1 for FP8.
 struct value_weights {
     uint32_t pairs[MLA_LATENT_DIM / PANEL][PIECE];
 
@@ -110,10 +110,16 @@ struct value_weights {
         for (auto &panel : pairs) {
             uint4 low = *reinterpret_cast<const uint4 *>(from);
             uint4 high = *reinterpret_cast<const uint4 *>(from + PIECE);
-            interleave(panel[0], panel[1], low.x, high.x);
-            interleave(panel[2], panel[3], low.y, high.y);
-            interleave(panel[4], panel[5], low.z, high.z);
-            interleave(panel[6], panel[7], low.w, high.w);
+            const uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+            for (int i = 0; i < PIECE; i += 2) {
+                if (args.fp8_cache) {
+                    panel[i] = words[i];
+                    panel[i + 1] = words[i + 1];
+                } else {
+                    interleave(panel[i], panel[i + 1], words[i / 2], words[i / 2 + 4]);
+                }
+            }
             from += PANEL;
         }
     }
@@ -125,9 +131,9 @@ struct value_weights {
         float sums[4][4] = {};
 #pragma unroll
         for (int i = 0; i < QUARTER_PIECES; i++) {
-            uint4 upper = latents[lane / 4].pieces[i][lane % 4];
+            uint4 upper = latents[lane / 4].pieces[lane % 4][i];
             uint4 lower =
-                LATENTS > 8 ? latents[lane / 4 + LATENTS - 8].pieces[i][lane % 4] : uint4{};
+                LATENTS > 8 ? latents[lane / 4 + LATENTS - 8].pieces[lane % 4][i] : uint4{};
             const auto *own = pairs + i / PIECE * 4;
             int g = i % PIECE;
             mma(sums[i % 2], {upper.x, lower.x, upper.y, lower.y}, own[0][g], own[1][g]);
