@@ -54,8 +54,7 @@ static void write_fp8_line(const struct mla_args *args, const float *raw, uint8_
     }
 }
 
-VECTORISED static void widen_fp8_line(const uint8_t *line, const bf16 *restrict gain,
-                                      bf16 *restrict wide) {
+static void widen_fp8_line(const uint8_t *line, const bf16 *restrict gain, bf16 *restrict wide) {
     fp8_widen(line, MLA_LATENT_DIM, wide);
     for (size_t i = 0; i < MLA_LATENT_DIM; i++) {
         wide[i] = bf16_from_float(bf16_to_float(wide[i]) * bf16_to_float(gain[i]) / MLA_FP8_SCALE);
