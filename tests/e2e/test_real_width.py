@@ -4,6 +4,7 @@ transformers, accelerate, 70 GB of GPU memory and 28 GB in /dev/shm."""
 import dataclasses
 import gc
 import tempfile
+import time
 import zlib
 from pathlib import Path
 
@@ -54,8 +55,16 @@ def test_logprobs_at_the_real_width_are_within_the_error_of_bf16(launch, device)
     if device != "cuda":
         pytest.skip("needs --device cuda")
     pytest.importorskip("transformers")
+    started = time.monotonic()
+
+    def report(event):
+        print(f"{time.monotonic() - started:.0f} s: {event}")
+
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         write_model(Path(folder), device)
+        report("wrote the checkpoint")
         golden = judge(Path(folder), device)
+        report("ran transformers")
         server = launch.serve(*accuracy.DISAGGREGATED, model=folder)
-    assert accuracy.excesses(server, golden) == {}
+        report("started the cluster")
+        assert accuracy.excesses(server, golden) == {}
