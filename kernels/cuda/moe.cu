@@ -28,17 +28,16 @@ __global__ void __launch_bounds__(COMBINE_THREADS) moe_combine(moe_args args, mo
     int picks = args.shape.experts_per_token + args.shape.shared_experts;
     bool padding = is_padding(args.batch, token);
     let_next_kernel_start();
-    wait_for_prior_kernels();
-    if (padding) {
-        return;
-    }
-    for (int i = threadIdx.x; i < picks; i += COMBINE_THREADS) {
-        moe_pick pick = scratch.picks[token * picks + i];
-        lines[i] = {scratch.first_lines[pick.expert] + pick.rank, pick.weight};
+    // The routing is complete: moe_products lets this kernel start only after its own wait.
+    for (int i = threadIdx.x; i < picks && !padding; i += COMBINE_THREADS) {
+        const moe_pick &pick = scratch.picks[token * picks + i];
+        int first_line = __ldcg(&scratch.first_lines[__ldcg(&pick.expert)]);
+        lines[i] = {first_line + __ldcg(&pick.rank), __ldcg(&pick.weight)};
     }
     __syncthreads();
     int column = (blockIdx.y * COMBINE_THREADS + threadIdx.x) * COMBINE_COLUMNS;
-    if (column >= args.hidden) {
+    wait_for_prior_kernels();
+    if (padding || column >= args.hidden) {
         return;
     }
     auto *residual = reinterpret_cast<float4 *>(args.residual + token * args.hidden + column);
@@ -79,7 +78,7 @@ moe_scratch carve(carver &memory, size_t tokens, size_t hidden, const moe_shape 
 size_t cuda_moe_scratch_bytes(const struct op_limits *limits) {
     carver memory{nullptr};
     carve(memory, limits->tokens, limits->hidden, limits->moe);
-    return MAX(memory.used, moe_few_scratch_bytes(limits->moe));
+    return MAX(memory.used, moe_few_scratch_bytes());
 }
 
 void cuda_moe(struct queue *queue, const struct moe_args *args) {

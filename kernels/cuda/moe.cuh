@@ -46,8 +46,8 @@ struct moe_scratch {
     bf16 *outputs;     // [line][hidden]
 };
 
-size_t moe_few_scratch_bytes(const moe_shape &shape);
-// Returns false, with nothing enqueued, if the batch or the shape is too large for that kernel.
+size_t moe_few_scratch_bytes();
+// Returns false, with nothing enqueued, if that kernel does not take the batch or the shape.
 bool moe_few(struct queue *queue, const moe_args &args);
 void moe_route(struct queue *queue, const moe_args &args, const moe_scratch &scratch);
 void moe_grouped(struct queue *queue, const moe_args &args, const moe_scratch &scratch);

@@ -74,6 +74,7 @@ struct grouped_args {
     int32_t token_count;
     int32_t hidden;
     int32_t width;
+    const char *first_weights[2]; // Gate and up, of the experts that are likely to come first.
 };
 
 DEVICE_INLINE void draw_tile(const grouped_args &args, int chunk_count, tile &tile) {
@@ -384,6 +385,20 @@ DEVICE_INLINE void run_tile(const grouped_args &args, shared_memory<Weight> &sha
     }
 }
 
+// The memory is idle while the tokens are routed.
+template <typename Weight>
+DEVICE_INLINE void prefetch_first_experts(const grouped_args &args) {
+    int row_bytes = args.hidden * sizeof(Weight);
+    int rows = CEIL_DIV(2 * args.width, gridDim.x);
+    int first = blockIdx.x * rows;
+    rows = min(rows, 2 * args.width - first);
+    for (const char *weights : args.first_weights) {
+        if (rows > 0) {
+            bulk_prefetch(weights + first * row_bytes, rows * row_bytes);
+        }
+    }
+}
+
 template <typename Weight>
 __global__ void __launch_bounds__(THREADS, 1)
     moe_products(const __grid_constant__ grouped_args args) {
@@ -400,10 +415,11 @@ __global__ void __launch_bounds__(THREADS, 1)
             shared.tiles[i].kind = TILE_NONE;
         }
         async_fence();
+        prefetch_first_experts<Weight>(args);
     }
     __syncthreads();
-    let_next_kernel_start();
     wait_for_prior_kernels();
+    let_next_kernel_start(); // Only now, since moe_combine reads the picks before its own wait.
 
     if (threadIdx.x < WARPGROUP) {
         registers_lower<56>();
@@ -453,6 +469,11 @@ void launch_products(struct queue *queue, const moe_args &args, const moe_scratc
                             args.batch.token_count,
                             args.hidden,
                             width};
+    size_t expert_size = size_t(2) * width * args.hidden;
+    size_t shared_or_second = args.shape.shared_experts > 0 ? args.shape.experts : 1 % experts;
+    grouped.first_weights[0] =
+        reinterpret_cast<const char *>(gate_up + shared_or_second * expert_size);
+    grouped.first_weights[1] = reinterpret_cast<const char *>(gate_up);
     launch(queue, moe_products<Weight>, {queue->sm_count, THREADS, sizeof(shared_memory<Weight>)},
            grouped);
 }

@@ -7,6 +7,10 @@
 namespace {
 
 constexpr int NORM_THREADS = 192;
+constexpr int SCORE_WARPS = 16;
+constexpr int SCORE_EXPERTS = 16;
+constexpr int SCORE_TOKENS = 8;
+constexpr int MOST_SCORED_TOKENS = 128;
 constexpr int CHOOSE_WARPS = 16;
 constexpr int CHOOSE_THREADS = CHOOSE_WARPS * WARP;
 constexpr int USUAL_EXPERTS = 256;
@@ -46,6 +50,62 @@ __global__ void __launch_bounds__(NORM_THREADS) moe_norm(moe_args args, moe_scra
 #pragma unroll 3
     for (int i = threadIdx.x; i < args.hidden / 4; i += NORM_THREADS) {
         normed[i] = apply_norm(line[i], factor, __ldg(gains + i));
+    }
+}
+
+// The router's product for a small batch, where cuBLASLt's start-up would dominate. A block takes
+// 16 experts and 8 tokens, and its warps split the depth. mma sums over it in any order, so a lane
+// takes neighbouring values of both.
+__global__ void __launch_bounds__(SCORE_WARPS *WARP) moe_score(moe_args args, moe_scratch scratch) {
+    constexpr int BATCH = 5;
+    __shared__ float sums[SCORE_WARPS][SCORE_TOKENS][SCORE_EXPERTS];
+    int experts = args.shape.experts;
+    int tokens = args.batch.token_count;
+    int row = threadIdx.x % WARP / 4;
+    int first_expert = blockIdx.x * SCORE_EXPERTS;
+    int first_token = blockIdx.y * SCORE_TOKENS;
+    int pieces = args.hidden / 8;
+    const auto *router = reinterpret_cast<const uint4 *>(args.weights.router);
+    const uint4 *low = router + min(first_expert + row, experts - 1) * pieces;
+    const uint4 *high = router + min(first_expert + row + 8, experts - 1) * pieces;
+    const uint4 *line = reinterpret_cast<const uint4 *>(scratch.normed) +
+                        min(first_token + row, tokens - 1) * pieces;
+    let_next_kernel_start();
+    float products[4] = {};
+    for (int start = 0; start < pieces; start += BATCH * SCORE_WARPS * 4) {
+        uint4 weights[BATCH][2];
+        uint4 x[BATCH];
+        int first = start + threadIdx.x / WARP * 4 + threadIdx.x % 4;
+#pragma unroll
+        for (int i = 0, piece = first; i < BATCH; i++, piece += SCORE_WARPS * 4) {
+            weights[i][0] = piece < pieces ? low[piece] : uint4{};
+            weights[i][1] = piece < pieces ? high[piece] : uint4{};
+        }
+        wait_for_prior_kernels();
+#pragma unroll
+        for (int i = 0, piece = first; i < BATCH; i++, piece += SCORE_WARPS * 4) {
+            x[i] = piece < pieces ? line[piece] : uint4{};
+        }
+#pragma unroll
+        for (int i = 0; i < BATCH; i++) {
+            const auto &[a, b] = weights[i];
+            mma(products, {a.x, b.x, a.y, b.y}, x[i].x, x[i].y);
+            mma(products, {a.z, b.z, a.w, b.w}, x[i].z, x[i].w);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        sums[threadIdx.x / WARP][threadIdx.x % 4 * 2 + i % 2][row + i / 2 * 8] = products[i];
+    }
+    __syncthreads();
+    int token = threadIdx.x / SCORE_EXPERTS;
+    int expert = threadIdx.x % SCORE_EXPERTS;
+    if (token < min(SCORE_TOKENS, tokens - first_token) && first_expert + expert < experts) {
+        float logit = 0;
+        for (const auto &part : sums) {
+            logit += part[token][expert];
+        }
+        scratch.logits[(first_token + token) * experts + first_expert + expert] = logit;
     }
 }
 
@@ -113,8 +173,10 @@ DEVICE_INLINE void cut_into_chunks(const moe_args &args, const moe_scratch &scra
     int experts = args.shape.experts + args.shape.shared_experts;
     int2 total{};
     for (int first = 0; first < experts; first += CHOOSE_THREADS) {
-        int expert = first + threadIdx.x;
-        int count = expert < experts ? __ldcg(&scratch.counts[expert]) : 0;
+        // The shared experts go first: see prefetch_first_experts().
+        int place = first + threadIdx.x;
+        int expert = (place + args.shape.experts) % experts;
+        int count = place < experts ? __ldcg(&scratch.counts[expert]) : 0;
         int chunks = CEIL_DIV(count, CHUNK_TOKENS);
         auto [first_line, first_chunk] = sum_before({count, chunks}, total);
         if (count == 0) {
@@ -197,8 +259,13 @@ void moe_route(struct queue *queue, const moe_args &args, const moe_scratch &scr
     unsigned tokens = args.batch.token_count;
     assert(shape.experts <= MOE_MAX_EXPERTS);
     launch(queue, moe_norm, {tokens, NORM_THREADS}, args, scratch);
-    blas_product(queue, {int(tokens), shape.experts, args.hidden, scratch.normed,
-                         args.weights.router, scratch.logits, true});
+    if (tokens <= MOST_SCORED_TOKENS) {
+        dim3 grid(CEIL_DIV(shape.experts, SCORE_EXPERTS), CEIL_DIV(tokens, SCORE_TOKENS));
+        launch(queue, moe_score, {grid, SCORE_WARPS * WARP}, args, scratch);
+    } else {
+        blas_product(queue, {int(tokens), shape.experts, args.hidden, scratch.normed,
+                             args.weights.router, scratch.logits, true});
+    }
 
     size_t picks = CHOOSE_WARPS * (shape.experts_per_token + shape.shared_experts);
     size_t shared_bytes =

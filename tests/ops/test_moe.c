@@ -1,5 +1,6 @@
-// The mixture of experts. On the GPU, up to 8 tokens take the fused kernel and more the grouped
-// one, so each scenario runs on both sides of that. Tests named small_* suit compute-sanitizer.
+// The mixture of experts. On the GPU, up to 8 tokens of the published widths take the fused kernel
+// and all else the grouped one, so each scenario runs on both. Tests named small_* suit
+// compute-sanitizer.
 #include <math.h>
 
 #include "kernels/seeded.h"
@@ -20,15 +21,18 @@ struct sizes {
 static const struct sizes SMALL = {128, {12, 1, 3, 128, true, 2.446F}};
 static const struct sizes SHAPES[] = {
     {384, {45, 1, 8, 256, true, 2.446F}}, // Half a tile of down is left over.
-    {128, {7, 0, 1, 128, false, 1.0F}},   // Fewer tasks than multiprocessors.
+    {128, {7, 0, 1, 128, false, 1.0F}},   // Fewer tiles than multiprocessors.
     {256, {16, 3, 16, 128, true, 0.5F}},  // Every expert is chosen.
     {128, {300, 2, 16, 128, false, 2.0F}},
 };
-static const struct sizes GPU_SHAPES[] = {
-    {2304, {24, 1, 8, 1024, true, 2.446F}},
-    {3328, {256, 1, 8, 128, true, 2.446F}}, // A block has several runs of down's rows.
-    {128, {1024, 1, 16, 128, true, 2.446F}},
+static const struct sizes WIDE = {2304, {12, 1, 3, 1024, true, 2.446F}};
+static const struct sizes WIDE_SHAPES[] = {
+    {2304, {45, 1, 8, 1024, true, 2.446F}},
+    {2304, {7, 0, 1, 1024, false, 1.0F}},
+    {2304, {16, 3, 16, 1024, true, 0.5F}},
+    {2304, {256, 1, 8, 1024, true, 2.446F}},
 };
+static const struct sizes MOST_EXPERTS = {128, {1024, 1, 16, 128, true, 2.446F}};
 static const int32_t BOTH_PATHS[] = {FEW, MANY};
 
 struct block {
@@ -68,6 +72,10 @@ static struct block open_block(enum device_kind kind, struct sizes sizes, int32_
     }
     set_batch(&block, tokens, 0, 0);
     return block;
+}
+
+static struct block open_scenario(enum device_kind kind, int32_t tokens, bool fp8) {
+    return open_block(kind, kind == DEVICE_CUDA && tokens == FEW ? WIDE : SMALL, tokens, fp8);
 }
 
 static float *run(struct block *block) {
@@ -129,7 +137,11 @@ static void check_lengths(enum device_kind kind, struct sizes sizes, const int32
 
 static void small_batches_match_float64(void **state) {
     static const int32_t lengths[] = {1, 3, 170};
-    check_lengths(check_kind(state), SMALL, lengths, COUNT_OF(lengths));
+    enum device_kind kind = check_kind(state);
+    check_lengths(kind, SMALL, lengths, COUNT_OF(lengths));
+    if (kind == DEVICE_CUDA) {
+        check_lengths(kind, WIDE, lengths, COUNT_OF(lengths) - 1);
+    }
 }
 
 static void odd_shapes_match_float64(void **state) {
@@ -182,10 +194,20 @@ static void every_token_matches_the_cpu(void **state) {
     check_kind(state);
     for (int fp8 = 0; fp8 <= 1; fp8++) {
         check_against_cpu(SHAPES[0], fp8, lengths, COUNT_OF(lengths));
-        for (size_t i = 0; i < COUNT_OF(GPU_SHAPES); i++) {
-            check_against_cpu(GPU_SHAPES[i], fp8, lengths, COUNT_OF(lengths));
-        }
+        check_against_cpu(MOST_EXPERTS, fp8, lengths, COUNT_OF(lengths));
         check_against_cpu(SMALL, fp8, long_lengths, COUNT_OF(long_lengths));
+    }
+}
+
+static void wide_shapes_match_the_cpu(void **state) {
+    static const int32_t lengths[] = {1, 2, 3, 5, 8, 9, 40};
+    check_kind(state);
+    for (size_t i = 0; i < COUNT_OF(WIDE_SHAPES); i++) {
+        check_against_cpu(WIDE_SHAPES[i], false, lengths, COUNT_OF(lengths));
+        // The CPU takes long to quantize many experts.
+        if (WIDE_SHAPES[i].shape.experts < 64) {
+            check_against_cpu(WIDE_SHAPES[i], true, lengths, COUNT_OF(lengths));
+        }
     }
 }
 
@@ -225,7 +247,7 @@ static void close_scores_are_told_apart_and_ties_go_low(void **state) {
     static const float tied[][2] = {{0, 0}, {1, 0}, {2, 0}, {1, 0}, {1, 0}, {1, 0}};
     enum device_kind kind = check_kind(state);
     for (size_t i = 0; i < COUNT_OF(BOTH_PATHS); i++) {
-        struct block block = open_block(kind, SMALL, BOTH_PATHS[i], false);
+        struct block block = open_scenario(kind, BOTH_PATHS[i], false);
         set_router(&block, close, COUNT_OF(close));
         check_choice(&block, 1 << 1 | 1 << 2 | 1 << 3);
         set_router(&block, tied, COUNT_OF(tied));
@@ -239,7 +261,7 @@ static void bias_steers_the_choice_and_not_the_weights(void **state) {
     static const float bias[12] = {[0] = -2, [4] = 5};
     enum device_kind kind = check_kind(state);
     for (size_t i = 0; i < COUNT_OF(BOTH_PATHS); i++) {
-        struct block block = open_block(kind, SMALL, BOTH_PATHS[i], false);
+        struct block block = open_scenario(kind, BOTH_PATHS[i], false);
         set_router(&block, logits, COUNT_OF(logits));
         block.args.weights.router_bias = rig_upload(block.rig, bias, sizeof bias);
         check_choice(&block, 1 << 1 | 1 << 2 | 1 << 4);
@@ -249,10 +271,10 @@ static void bias_steers_the_choice_and_not_the_weights(void **state) {
 
 static void small_padding_and_nan_reach_no_other_token(void **state) {
     enum device_kind kind = check_kind(state);
-    size_t hidden = SMALL.hidden;
     for (size_t i = 0; i < COUNT_OF(BOTH_PATHS); i++) {
         int32_t tokens = BOTH_PATHS[i];
-        struct block block = open_block(kind, SMALL, tokens, false);
+        struct block block = open_scenario(kind, tokens, false);
+        size_t hidden = block.args.hidden;
         const float *clean = run(&block);
         block.before[hidden + 5] = NAN;
         for (uint32_t padded = 0; padded <= 1; padded++) {
@@ -277,7 +299,7 @@ static void chained_blocks_repeat_exactly(void **state) {
     enum {
         LAYERS = 12
     };
-    struct block block = open_block(check_kind(state), GPU_SHAPES[0], 700, false);
+    struct block block = open_block(check_kind(state), WIDE_SHAPES[0], 700, false);
     struct rig *rig = block.rig;
     for (size_t i = 0; i < COUNT_OF(lengths); i++) {
         size_t bytes = (size_t)lengths[i] * block.args.hidden * sizeof(float);
@@ -312,12 +334,13 @@ static struct fp8_matrix subnormal_matrix(struct rig *rig, uint64_t seed, size_t
 static void fp8_subnormals_and_row_scales_count(void **state) {
     enum device_kind kind = check_kind(state);
     size_t experts = SMALL.shape.experts + SMALL.shape.shared_experts;
-    size_t width = SMALL.shape.width;
     for (size_t i = 0; i < COUNT_OF(BOTH_PATHS); i++) {
-        struct block block = open_block(kind, SMALL, BOTH_PATHS[i], true);
+        struct block block = open_scenario(kind, BOTH_PATHS[i], true);
         struct moe_weights *weights = &block.args.weights;
-        weights->gate_up_fp8 = subnormal_matrix(block.rig, 1, experts * 2 * width, SMALL.hidden);
-        weights->down_fp8 = subnormal_matrix(block.rig, 2, experts * SMALL.hidden, width);
+        size_t hidden = block.args.hidden;
+        size_t width = block.args.shape.width;
+        weights->gate_up_fp8 = subnormal_matrix(block.rig, 1, experts * 2 * width, hidden);
+        weights->down_fp8 = subnormal_matrix(block.rig, 2, experts * hidden, width);
         check_against_float64(&block, run(&block));
         rig_close(block.rig);
     }
@@ -350,6 +373,7 @@ int main(int argc, char **argv) {
         ON_BOTH(fp8_stays_near_bf16),
         ON_CUDA(chained_blocks_repeat_exactly),
         ON_CUDA(every_token_matches_the_cpu),
+        ON_CUDA(wide_shapes_match_the_cpu),
     };
     return CHECK_RUN(tests, argc, argv);
 }
