@@ -1,5 +1,10 @@
 # What is installed besides the programs and the .proto files, and the Debian package.
 
+# The CUDA toolkit is often outside the loader's own paths.
+if(DELTAD_HAS_CUDA)
+  target_link_options(deltad-worker PRIVATE LINKER:-rpath,${CUDAToolkit_LIBRARY_DIR})
+endif()
+
 install(FILES systemd/deltad.service systemd/deltad-worker@.service DESTINATION lib/systemd/system)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/examples DESTINATION share/deltad USE_SOURCE_PERMISSIONS
   PATTERN __pycache__ EXCLUDE)

@@ -31,10 +31,10 @@ static ucs_log_func_rc_t forward_log(const char *file, unsigned line, const char
     }
     char message[ERROR_MESSAGE_BYTES];
     vsnprintf(message, sizeof(message), format, arguments);
-    // It remarks on allowed transports that it lacks, and at exit on its own replies to a reader
-    // that died.
+    // Transports that are allowed but not built, and UCX's own requests to a peer that died.
     bool is_noise = strstr(message, "not available, please use") != NULL ||
-                    strstr(message, "was not returned to mpool") != NULL;
+                    strstr(message, "was not returned to mpool") != NULL ||
+                    strstr(message, "with uncompleted operation") != NULL;
     log_write(is_noise ? LOG_DEBUG : LOG_WARNING, "UCX: %s", message);
     return UCS_LOG_FUNC_RC_STOP;
 }
