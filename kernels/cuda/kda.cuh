@@ -113,24 +113,36 @@ DEVICE_INLINE float fast_tanh(float x) {
     return x;
 }
 
-// log2(1 + 2^x). The polynomial is within 9e-6 of log2(1 + y) / y on [0, 1]; that error is
+// scale log2(1 + 2^x). The polynomial is within 9e-6 of log2(1 + y) / y on [0, 1]; that error is
 // relative, so slow decays survive, which the hardware's logarithm would round away.
-DEVICE_INLINE float softplus_base2(float x) {
-    float y = fast_exp2(-fabsf(x));
-    float sum = fmaf(-0.034435885F, y, 0.14603286F);
-    sum = fmaf(sum, y, -0.30303621F);
-    sum = fmaf(sum, y, 0.46917409F);
-    sum = fmaf(sum, y, -0.72042617F);
-    sum = fmaf(sum, y, 1.4426829F);
-    return fmaf(sum, y, fmaxf(x, 0));
-}
+struct scaled_softplus {
+    float scale;
+
+    DEVICE_INLINE float above(float x, float base) const {
+        float y = fast_exp2(-fabsf(x));
+        float sum = fmaf(-0.034435885F * scale, y, 0.14603286F * scale);
+        sum = fmaf(sum, y, -0.30303621F * scale);
+        sum = fmaf(sum, y, 0.46917409F * scale);
+        sum = fmaf(sum, y, -0.72042617F * scale);
+        sum = fmaf(sum, y, 1.4426829F * scale);
+        return fmaf(sum, y, base);
+    }
+
+    DEVICE_INLINE float operator()(float x) const {
+        return above(x, scale * fmaxf(x, 0));
+    }
+
+    // Saturation is free, and does the work of a max and a min.
+    DEVICE_INLINE float at_most_1(float x) const {
+        return __saturatef(above(x, __saturatef(scale * x)));
+    }
+};
 
 // The convolution and its silu, for four neighbouring channels.
 struct convolution {
     float half_taps[4][KDA_CONV_TAPS];
 
-    DEVICE_INLINE convolution(const kda_args &args, int column) {
-        const uint2 *taps = reinterpret_cast<const uint2 *>(args.weights.conv) + column;
+    DEVICE_INLINE explicit convolution(const uint2 *taps) {
 #pragma unroll
         for (int c = 0; c < 4; c++) {
             unpack_four(taps[c], half_taps[c]);

@@ -3,7 +3,7 @@
 // Only three small products for each 16-token tile depend on the state. So a head gets four
 // blocks, a multiprocessor each: one runs nothing but those products, for every prefill row in
 // turn (kda_recur.cuh), and three do all the rest, in nine teams that take 64-token groups in
-// rotation (kda_team.cuh, kda_solve.cuh). A team leaves a group's operands in its slot of a ring
+// rotation (kda_team.cuh). A team leaves a group's operands in its slot of a ring
 // that is small enough to stay in L2, and gets the raw outputs back there (kda_ring.cuh).
 //
 // The gate is unbounded, and e^-G overflows after one token. With each token's decay floored at
@@ -12,9 +12,9 @@
 //
 // Blocks wait for each other, so they take their parts in the order that they really start:
 // whatever else is running, all but the last started head have their four blocks and can finish.
+#include "kernels/cuda/kda_finish.cuh"
 #include "kernels/cuda/kda_recur.cuh"
-#include "kernels/cuda/kda_team.cuh"
-
+#include "kernels/cuda/kda_stage.cuh"
 #include "kernels/cuda/ops.cuh"
 
 namespace kda {
@@ -25,15 +25,104 @@ constexpr int HEAD_BLOCKS = 1 + TEAM_BLOCKS;
 constexpr int HEAD_COUNTERS = 16; // The ticket has the first of these, then each head has one.
 static_assert(TEAMS <= HEAD_COUNTERS);
 
-using ring_slots = tile[TEAMS][GROUP_TILES];
+using ring_slots = tile[RING_TILES];
 
 union block_memory {
     recurrence_memory recurrence;
     team_block_memory teams;
 };
 
-__global__ __launch_bounds__(THREADS, 1) void kda_prefill(const __grid_constant__ kda_args args,
-                                                          ring_slots *rings, uint32_t *counters) {
+// Brings a group's q, k, v and both low-rank inputs to L2.
+DEVICE_INLINE void prefetch_group(const team &team, const CUtensorMap &projected,
+                                  const group &group) {
+    if (team.thread != WARPGROUP - WARP || !group.exists()) {
+        return;
+    }
+#pragma unroll
+    for (int i = 0; i < PARTS + GATES; i++) {
+        int column =
+            i < PARTS ? part_column(team.args, i, team.head) : gate_column(team.args, i - PARTS);
+        asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&projected),
+                     "r"(column), "r"(group.first_token()));
+    }
+}
+
+// Staging needs no slot, so it goes ahead while the recurrence still has the team's last group.
+// Loads start a phase early, and the flag is set while a wgmma runs.
+DEVICE_INLINE void run_team(const team &team, const CUtensorMap &projected, group current) {
+    const kda_args &args = team.args;
+    team_memory &shared = team.shared;
+    const stager stage = {team};
+    const finisher end = {team};
+    pending_group pending = {};
+    stage.fetch_low_rank(current);
+    do {
+        tile_inputs inputs;
+        tile_decays decays;
+        stage.load_inputs(current, KEY, inputs);
+        stage.start_decay_gate(decays);
+        if (team.thread == 0 && pending.tokens > 0) {
+            flag_set(team.flag, filled_mark(pending.index));
+        }
+        stage.sum_decays(current.tokens(), decays);
+        stage.stage_keys(current, inputs, decays);
+        stage.stage_queries(inputs, decays);
+        if (pending.tokens > 0) {
+            end.finish(pending);
+        } else {
+            team.sync();
+        }
+
+        group next = current;
+        next.advance(args.batch, TEAMS);
+        prefetch_group(team, projected, next);
+        int token = TILE * team.warp + team.thread % TILE;
+        bf16 beta_logit = __ldca(lines(args, current, beta_column(args, team.head)).at(token));
+        stage.load_inputs(current, VALUE, inputs);
+        tile_solver solver = {shared.keys[team.warp], shared.queries[team.warp],
+                              shared.sources[team.warp], shared.decay_bits[team.warp],
+                              team.slot[team.warp]};
+        solver.run(beta_logit, token < current.tokens());
+        pending = end.remember(current);
+        team.sync(); // What follows overwrites the staged queries and the last group's outputs.
+        if (next.exists()) {
+            stage.fetch_low_rank(next);
+        }
+        stage.store_values(inputs);
+        stage.store_history(current);
+        current = next;
+    } while (current.exists());
+
+    team.sync();
+    if (team.thread == 0) {
+        flag_set(team.flag, filled_mark(pending.index));
+    }
+    end.finish(pending);
+    if (team.thread == 0) {
+        *team.flag = 0;
+    }
+}
+
+// `block` counts the head's blocks of teams. Neighbouring groups go to different blocks, so that
+// a short row still spreads over all of them.
+DEVICE_INLINE void run_teams(const kda_args &args, const CUtensorMap &projected, int head,
+                             int block, ring ring, team_block_memory &shared) {
+    int number = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
+    int index = number * TEAM_BLOCKS + block;
+    team team = {args, head, shared, number, &ring.tiles[index * GROUP_TILES], &ring.flags[index]};
+    group first(args.batch);
+    first.advance(args.batch, index);
+    prefetch_group(team, projected, first);
+    fetch_head_weights(args, head, shared);
+    if (first.exists()) {
+        run_team(team, projected, first);
+    }
+}
+
+__global__ void __launch_bounds__(THREADS, 1)
+    kda_prefill(const __grid_constant__ kda_args args,
+                const __grid_constant__ CUtensorMap projected, ring_slots *rings,
+                uint32_t *counters) {
     extern __shared__ block_memory shared[];
     __shared__ uint32_t ticket;
     wait_for_prior_kernels();
@@ -49,15 +138,20 @@ __global__ __launch_bounds__(THREADS, 1) void kda_prefill(const __grid_constant_
     if (block == TEAM_BLOCKS) {
         run_recurrence(args, head, ring, shared->recurrence);
     } else {
-        run_teams(args, head, block, ring, shared->teams);
+        run_teams(args, projected, head, block, ring, shared->teams);
     }
 }
 
 void prefill(struct queue *queue, const kda_args &args) {
     assert((1 + args.heads) * HEAD_COUNTERS <= QUEUE_COUNTERS);
     assert(args.heads * sizeof(ring_slots) <= queue->scratch_bytes);
+    uint64_t width = KDA_PROJECTED_WIDTH(args.heads);
+    CUtensorMap projected = tensor_map(
+        queue, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, args.projected,
+        {{width, 0, DIM}, {uint64_t(args.batch.token_count), width * sizeof(bf16), GROUP}},
+        CU_TENSOR_MAP_SWIZZLE_NONE);
     launch(queue, kda_prefill, {unsigned(args.heads) * HEAD_BLOCKS, THREADS, sizeof(block_memory)},
-           args, reinterpret_cast<ring_slots *>(queue->scratch), queue->counters);
+           args, projected, reinterpret_cast<ring_slots *>(queue->scratch), queue->counters);
 }
 
 } // namespace

@@ -15,53 +15,79 @@ constexpr int STATE_THREADS = 2 * WARPGROUP;
 constexpr int LOADER_THREAD = STATE_THREADS;
 constexpr int REPORTER_THREAD = STATE_THREADS + WARP;
 
+struct stage {
+    tile operands;
+    uint64_t loaded;
+    uint64_t used;
+    uint64_t free;
+};
+
 struct recurrence_memory {
-    tile stages[STAGES];
-    uint64_t loaded[STAGES];
-    uint64_t used[STAGES];
-    uint64_t free[STAGES];
+    stage stages[STAGES];
 };
 
+// Goes round the stages. It holds an address and not an index, so that the compiler has nothing
+// to recompute on the recurrence's critical path.
 struct stage_cursor {
-    uint32_t count = 0;
+    uint32_t address;
+    uint32_t remaining = STAGES;
+    uint32_t parity = 0;
 
-    DEVICE_INLINE uint32_t stage() const {
-        return count % STAGES;
+    DEVICE_INLINE explicit stage_cursor(recurrence_memory &shared)
+        : address(shared_address(shared.stages)) {
     }
 
-    DEVICE_INLINE uint32_t parity() const {
-        return count / STAGES % 2;
+    DEVICE_INLINE const tile &operands() const {
+        return *static_cast<const tile *>(__cvta_shared_to_generic(address));
+    }
+
+    DEVICE_INLINE uint32_t loaded() const {
+        return address + offsetof(stage, loaded);
+    }
+
+    DEVICE_INLINE uint32_t used() const {
+        return address + offsetof(stage, used);
+    }
+
+    DEVICE_INLINE uint32_t free() const {
+        return address + offsetof(stage, free);
+    }
+
+    DEVICE_INLINE void advance() {
+        address += sizeof(stage);
+        if (--remaining == 0) {
+            address -= STAGES * sizeof(stage);
+            remaining = STAGES;
+            parity ^= 1;
+        }
     }
 };
 
-DEVICE_INLINE void load_tiles(const kda_args &args, int head, ring ring,
-                              recurrence_memory &shared) {
-    stage_cursor at;
+DEVICE_INLINE void load_tiles(const kda_args &args, int head, ring ring, stage_cursor at) {
     for (group group(args.batch); group.exists(); group.advance(args.batch)) {
-        int slot_in = args.batch.rows[group.row_index].slot_in;
-        if (group.offset == 0 && slot_in != NO_SLOT) {
-            bulk_prefetch(slot_matrix(args, slot_in, head), KDA_MATRIX_BYTES(1));
+        if (group.offset == 0 && group.slot_in != NO_SLOT) {
+            bulk_prefetch(slot_matrix(args, group.slot_in, head), KDA_MATRIX_BYTES(1));
         }
         int team = group.index % TEAMS;
         flag_wait(&ring.flags[team], filled_mark(group.index));
         asm volatile("fence.proxy.async.global;" ::: "memory");
-        for (int i = 0; i < group.tiles(); i++, at.count++) {
-            uint32_t loaded = shared_address(&shared.loaded[at.stage()]);
-            barrier_wait(shared_address(&shared.free[at.stage()]), at.parity() ^ 1);
-            barrier_arrive_expecting(loaded, sizeof(tile));
-            bulk_load(shared_address(&shared.stages[at.stage()]), &ring.slots[team][i],
-                      sizeof(tile), loaded);
+        for (int i = 0; i < group.tiles(); i++, at.advance()) {
+            barrier_wait(at.free(), at.parity ^ 1);
+            barrier_arrive_expecting(at.loaded(), sizeof(tile));
+            bulk_load(at.address, &ring.tiles[team * GROUP_TILES + i], sizeof(tile), at.loaded());
         }
     }
+    // The recurrence looks one tile ahead, even at the end.
+    barrier_wait(at.free(), at.parity ^ 1);
+    barrier_arrive(at.loaded());
 }
 
 // A thread of its own, because setting a flag waits for the outputs to reach L2.
-DEVICE_INLINE void report_groups(const kda_args &args, ring ring, recurrence_memory &shared) {
-    stage_cursor at;
+DEVICE_INLINE void report_groups(const kda_args &args, ring ring, stage_cursor at) {
     for (group group(args.batch); group.exists(); group.advance(args.batch)) {
-        for (int i = 0; i < group.tiles(); i++, at.count++) {
-            barrier_wait(shared_address(&shared.used[at.stage()]), at.parity());
-            barrier_arrive(shared_address(&shared.free[at.stage()]));
+        for (int i = 0; i < group.tiles(); i++, at.advance()) {
+            barrier_wait(at.used(), at.parity);
+            barrier_arrive(at.free());
         }
         flag_set(&ring.flags[group.index % TEAMS], consumed_mark(group.index));
     }
@@ -69,50 +95,67 @@ DEVICE_INLINE void report_groups(const kda_args &args, ring ring, recurrence_mem
 
 struct head_state {
     float sums[DIM / 2]; // [key / 8][column][key % 2]
+    float4 decays[STEPS];
     int pair = threadIdx.x / 4;
     int t = threadIdx.x % 4;
 
-    DEVICE_INLINE float2 *element(float *matrix, int i) const {
-        float *first = matrix + 2 * t * DIM + 2 * pair;
-        return reinterpret_cast<float2 *>(first + (i / 2 * 8 + i % 2) * DIM);
+    DEVICE_INLINE float2 *first_element(const kda_args &args, int slot, int head) const {
+        auto *first =
+            reinterpret_cast<float2 *>(slot_matrix(args, slot, head) + 2 * t * DIM) + pair;
+        asm volatile("" : "+l"(first)); // Or the compiler works out and spills all 32 addresses.
+        return first;
+    }
+
+    static DEVICE_INLINE int distance(int i) {
+        return (i / 2 * 8 + i % 2) * DIM / 2;
     }
 
     DEVICE_INLINE void load(const kda_args &args, int slot, int head) {
-        float *matrix = slot_matrix(args, slot, head);
+        float2 *first = first_element(args, slot, head);
 #pragma unroll
         for (int i = 0; i < DIM / 4; i++) {
-            float2 value = slot == NO_SLOT ? float2{} : __ldcs(element(matrix, i));
+            float2 value = slot == NO_SLOT ? float2{} : __ldcs(first + distance(i));
             sums[i / 2 * 4 + i % 2] = value.x;
             sums[i / 2 * 4 + i % 2 + 2] = value.y;
         }
     }
 
     DEVICE_INLINE void store(const kda_args &args, int slot, int head) const {
-        float *matrix = slot_matrix(args, slot, head);
+        float2 *first = first_element(args, slot, head);
 #pragma unroll
         for (int i = 0; i < DIM / 4; i++) {
-            __stcs(element(matrix, i), {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]});
+            __stcs(first + distance(i), {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]});
         }
     }
 
-    DEVICE_INLINE void start_reading(const tile &in, float (&products)[TILE]) const {
+    // A tile ahead, while the tensor cores work, so that no load stalls the products.
+    DEVICE_INLINE void fetch_decays(const stage_cursor &at) {
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            decays[step] = at.operands().decay[4 * step + t];
+        }
+    }
+
+    DEVICE_INLINE void start_reading(uint32_t in, float (&products)[TILE]) const {
+        constexpr uint32_t EIGHT_CHANNELS = sizeof(tile::read[0]);
         uint32_t rounded[STEPS][4];
 #pragma unroll
         for (int i = 0; i < DIM / 4; i++) {
             rounded[i / 4][i % 4] = pack_bf16(sums[2 * i], sums[2 * i + 1]);
             asm volatile("" : "+r"(rounded[i / 4][i % 4]));
         }
-        uint64_t read = plain_operand(in.read, sizeof in.read[0], sizeof(core_matrix));
         wgmma_fence();
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
-            wgmma(products, rounded[step], operand_after(read, step * 2 * sizeof in.read[0]),
+            wgmma(products, rounded[step],
+                  plain_operand(in, offsetof(tile, read) + 2 * step * EIGHT_CHANNELS,
+                                EIGHT_CHANNELS, CORE_BYTES),
                   step > 0);
         }
         wgmma_commit();
     }
 
-    DEVICE_INLINE void decay(const float4 (&decays)[STEPS]) {
+    DEVICE_INLINE void decay() {
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
             float4 four = decays[step];
@@ -125,18 +168,17 @@ struct head_state {
         pin_registers(sums);
     }
 
-    DEVICE_INLINE void advance(const tile &in, tile &out) {
-        // Loaded first, or each load would stall the products that the compiler puts after it.
-        float4 decays[STEPS];
-#pragma unroll
-        for (int step = 0; step < STEPS; step++) {
-            decays[step] = in.decay[4 * step + t];
-        }
+    DEVICE_INLINE void advance(stage_cursor &at, tile &out) {
+        stage_cursor in = at;
+        uint4 packed = in.operands().values[value_index(t, pair)];
+        float4 scale = in.operands().key_scale[t];
         float products[TILE];
-        start_reading(in, products);
-        uint4 packed = in.values[value_index(t, pair)];
-        float4 scale = in.key_scale[t];
-        decay(decays);
+        start_reading(in.address, products);
+        at.advance();
+        barrier_wait(at.loaded(), at.parity);
+        pin_registers(sums);
+        decay();
+        fetch_decays(at);
         uint32_t errors[] = {packed.x, packed.y, packed.z, packed.w};
         wgmma_wait<0>();
         pin_registers(products);
@@ -155,9 +197,11 @@ struct head_state {
         }
         pin_registers(outputs);
         wgmma_fence();
-        wgmma(outputs, errors, plain_operand(in.mix, sizeof(core_matrix), sizeof in.mix[0]), true);
+        wgmma(outputs, errors,
+              plain_operand(in.address, offsetof(tile, mix), CORE_BYTES, 2 * CORE_BYTES), true);
         wgmma_commit();
-        wgmma(sums, errors, plain_operand(in.write, sizeof(core_matrix), sizeof in.write[0]), true);
+        wgmma(sums, errors,
+              plain_operand(in.address, offsetof(tile, write), CORE_BYTES, 2 * CORE_BYTES), true);
         wgmma_commit();
 
         wgmma_wait<1>();
@@ -167,32 +211,31 @@ struct head_state {
             const float *o = &outputs[4 * half];
             out.outputs[4 * half + t][pair] = pack_four({o[0], o[2], o[1], o[3]});
         }
+        __syncwarp();
         wgmma_wait<0>();
         pin_registers(sums);
+        if (threadIdx.x % WARP == 0) {
+            barrier_arrive(in.used());
+        }
     }
 };
 
-DEVICE_INLINE void carry_state(const kda_args &args, int head, ring ring,
-                               recurrence_memory &shared) {
-    stage_cursor at;
-    int team = 0;
+DEVICE_INLINE void carry_state(const kda_args &args, int head, ring ring, stage_cursor at) {
+
+    head_state state;
+    uint32_t place = 0;
+
     for (int index = args.batch.decode_rows; index < args.batch.row_count; index++) {
         row row = args.batch.rows[index];
-        head_state state;
         state.load(args, row.slot_in, head);
-        int tiles = CEIL_DIV(row.count, TILE);
+        barrier_wait(at.loaded(), at.parity);
+        state.fetch_decays(at);
 #pragma unroll 1
-        for (int i = 0; i < tiles; i++, at.count++) {
-            barrier_wait(shared_address(&shared.loaded[at.stage()]), at.parity());
-            state.advance(shared.stages[at.stage()], ring.slots[team][i % GROUP_TILES]);
-            __syncwarp();
-            if (threadIdx.x % WARP == 0) {
-                barrier_arrive(shared_address(&shared.used[at.stage()]));
-            }
-            if (i % GROUP_TILES == GROUP_TILES - 1 || i == tiles - 1) {
-                team = team == TEAMS - 1 ? 0 : team + 1;
-            }
+        for (int left = row.count; left > 0; left -= TILE) {
+            place = place == RING_TILES ? 0 : place;
+            state.advance(at, ring.tiles[place++]);
         }
+        place = ROUND_UP(place, GROUP_TILES);
         state.store(args, row.slot_out, head);
     }
 }
@@ -200,18 +243,20 @@ DEVICE_INLINE void carry_state(const kda_args &args, int head, ring ring,
 DEVICE_INLINE void run_recurrence(const kda_args &args, int head, ring ring,
                                   recurrence_memory &shared) {
     if (threadIdx.x < STAGES) {
-        barrier_init(shared_address(&shared.loaded[threadIdx.x]), 1);
-        barrier_init(shared_address(&shared.used[threadIdx.x]), STATE_THREADS / WARP);
-        barrier_init(shared_address(&shared.free[threadIdx.x]), 1);
+        stage &own = shared.stages[threadIdx.x];
+        barrier_init(shared_address(&own.loaded), 1);
+        barrier_init(shared_address(&own.used), STATE_THREADS / WARP);
+        barrier_init(shared_address(&own.free), 1);
         async_fence();
     }
     __syncthreads();
+    stage_cursor first(shared);
     if (__shfl_sync(ALL_LANES, threadIdx.x, 0) < STATE_THREADS) {
-        carry_state(args, head, ring, shared);
+        carry_state(args, head, ring, first);
     } else if (threadIdx.x == LOADER_THREAD) {
-        load_tiles(args, head, ring, shared);
+        load_tiles(args, head, ring, first);
     } else if (threadIdx.x == REPORTER_THREAD) {
-        report_groups(args, ring, shared);
+        report_groups(args, ring, first);
     }
 }
 

@@ -14,6 +14,7 @@ constexpr int STEPS = DIM / 16; // Tensor-core instructions along a head's chann
 constexpr int BLOCK_TEAMS = 3; // A team is a warpgroup that prepares groups.
 constexpr int TEAM_BLOCKS = 3;
 constexpr int TEAMS = TEAM_BLOCKS * BLOCK_TEAMS;
+constexpr int RING_TILES = TEAMS * GROUP_TILES;
 
 // One token decays a channel by at most 2^-13, so a tile's cumulative decay, times LIFT = 2^104,
 // and its reciprocal both lie within 2^±104. That leaves 2^23 of float's range for keys and state.
@@ -23,6 +24,7 @@ constexpr float UNLIFT = 0x1p-104F;
 
 // An 8 x 8 matrix of bf16, as wgmma reads it unswizzled; also one register of an mma fragment.
 using core_matrix = uint32_t[WARP];
+constexpr uint32_t CORE_BYTES = sizeof(core_matrix);
 
 // The operands of one step. With G the tile's cumulative log-decay, and q and k not normalised:
 //
@@ -52,7 +54,7 @@ DEVICE_INLINE int value_index(int t, int pair) {
 
 // Each team owns one slot of its head's ring, and that slot's flag.
 struct ring {
-    tile (*slots)[GROUP_TILES];
+    tile *tiles;
     uint32_t *flags;
 };
 
@@ -79,18 +81,31 @@ DEVICE_INLINE void flag_wait(const uint32_t *flag, uint32_t mark) {
 
 // Up to GROUP tokens of one row. Every part of the kernel walks the same sequence of groups.
 struct group {
-    int index;
+    int index = 0;
+    int offset = 0; // Of its first token in the row.
     int row_index;
-    int offset; // Of its first token in the row.
     int row_count;
+    int row_first_token;
+    int slot_in;
 
-    DEVICE_INLINE explicit group(const batch &batch)
-        : index(0), row_index(batch.decode_rows), offset(0),
-          row_count(batch.rows[row_index].count) {
+    DEVICE_INLINE explicit group(const batch &batch) {
+        enter_row(batch, batch.decode_rows);
+    }
+
+    DEVICE_INLINE void enter_row(const batch &batch, int next) {
+        const row &row = batch.rows[min(next, batch.row_count - 1)];
+        row_index = next;
+        row_count = next < batch.row_count ? row.count : 0;
+        row_first_token = row.first_token;
+        slot_in = row.slot_in;
     }
 
     DEVICE_INLINE bool exists() const {
         return row_count > 0;
+    }
+
+    DEVICE_INLINE int first_token() const {
+        return row_first_token + offset;
     }
 
     DEVICE_INLINE int tokens() const {
@@ -102,28 +117,22 @@ struct group {
     }
 
     DEVICE_INLINE void advance(const batch &batch, int groups = 1) {
+        index += groups;
+        offset += groups * GROUP;
 #pragma unroll 1
-        for (int i = 0; i < groups && exists(); i++) {
-            index++;
-            offset += GROUP;
-            if (offset >= row_count) {
-                offset = 0;
-                row_index++;
-                row_count = row_index < batch.row_count ? batch.rows[row_index].count : 0;
-            }
+        while (exists() && offset >= row_count) {
+            offset -= ROUND_UP(row_count, GROUP);
+            enter_row(batch, row_index + 1);
         }
     }
 };
 
 // Describes core matrices that lie `depth_bytes` apart along the depth, `row_bytes` along M or N.
-DEVICE_INLINE uint64_t plain_operand(const void *first, uint32_t depth_bytes, uint32_t row_bytes) {
-    return ((shared_address(first) & 0x3ffff) >> 4) | (depth_bytes >> 4 << 16) |
-           (uint64_t(row_bytes >> 4) << 32);
-}
-
-// The same operand, `bytes` further on.
-DEVICE_INLINE uint64_t operand_after(uint64_t operand, uint32_t bytes) {
-    return operand + (bytes >> 4);
+// Only `base` need be known at run time, so that one addition makes each descriptor.
+DEVICE_INLINE uint64_t plain_operand(uint32_t base, uint32_t offset_bytes, uint32_t depth_bytes,
+                                     uint32_t row_bytes) {
+    uint32_t low = (base >> 4) + (offset_bytes >> 4 | depth_bytes >> 4 << 16);
+    return low | uint64_t(row_bytes >> 4) << 32;
 }
 
 } // namespace kda

@@ -78,7 +78,7 @@ struct tile_solver {
         }
     }
 
-    // Forward substitution, a column of X to a lane. `beta` is that of token lane % TILE.
+    // Forward substitution, a column of X to a lane.
     DEVICE_INLINE void invert(const float (&key_key)[2][4], float beta,
                               uint32_t (&solution)[4]) const {
         auto &memory = reinterpret_cast<solver_memory &>(keys);
@@ -131,12 +131,13 @@ struct tile_solver {
         }
     }
 
-    DEVICE_INLINE void run(float beta) const {
+    // The arguments are those of token lane % TILE.
+    DEVICE_INLINE void run(bf16 beta_logit, bool exists) const {
         float key_key[2][4] = {};
         float query_key[2][4] = {};
         multiply(key_key, query_key);
         uint32_t solution[4];
-        invert(key_key, beta, solution);
+        invert(key_key, exists ? sigmoid(unpack_bf16(beta_logit).x) : 0, solution);
 
         bool left = g >= 2 * t;
         bool right = g > 2 * t;
