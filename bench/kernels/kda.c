@@ -101,6 +101,7 @@ static void measure(const struct workload *work) {
 int main(int argc, char **argv) {
     static const struct workload workloads[] = {
         {"kda_decode_1", 1, 1, true, 1, 400},
+        {"kda_decode_4", 4, 1, true, 1, 200},
         {"kda_decode_8", 8, 1, true, 1, 200},
         {"kda_decode_64", 64, 1, true, 1, 50},
         {"kda_decode_256", 256, 1, true, 1, 20},

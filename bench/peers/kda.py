@@ -4,13 +4,12 @@ Needs torch and fla-core. Prints lines of JSON under the names that bench_kda us
 given less to do: no convolution, no gate products and no output norm.
 """
 
-import json
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from fla.ops.kda import chunk_kda, fused_recurrent_kda  # type: ignore[import-not-found]
+from timing import report, time_ms
 from torch.nn import functional
 
 HEADS = 32
@@ -18,7 +17,6 @@ DIM = 128
 CHECKED_TOKENS = 256
 ERROR_BOUND = 2e-2
 TIMED_CALLS = 10
-TIMED_REPLAYS = 5
 
 Kernel = Callable[..., tuple[torch.Tensor, torch.Tensor]]
 
@@ -66,23 +64,6 @@ def recurrence(x: Inputs, tokens: int) -> torch.Tensor:
     return torch.stack(outputs, dim=1)
 
 
-def time_ms(call: Callable[[], object]) -> float:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(TIMED_CALLS):
-            call()
-    graph.replay()
-    times = []
-    for _ in range(TIMED_REPLAYS):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / TIMED_CALLS)
-    return float(statistics.median(times))
-
-
 def measure(name: str, kernel: Kernel, rows: int, tokens: int) -> None:
     x = make_inputs(rows, tokens)
 
@@ -104,11 +85,7 @@ def measure(name: str, kernel: Kernel, rows: int, tokens: int) -> None:
     checked = min(tokens, CHECKED_TOKENS)
     wanted = recurrence(x, checked)
     error = float((call()[:, :checked] - wanted).norm() / wanted.norm())
-    if not error <= ERROR_BOUND:
-        raise SystemExit(f"{name}: the peer's error is {error:.2e}")
-    device = torch.cuda.get_device_name()
-    result = {"name": name, "peer": "FLA", "ms": time_ms(call), "error": error, "device": device}
-    print(json.dumps(result), flush=True)
+    report(name, "FLA", time_ms(lambda _: call(), TIMED_CALLS), error, ERROR_BOUND)
 
 
 def main() -> None:

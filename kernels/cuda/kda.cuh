@@ -89,10 +89,6 @@ DEVICE_INLINE uint2 pack_four(const float (&values)[4]) {
     return {pack_bf16(values[0], values[1]), pack_bf16(values[2], values[3])};
 }
 
-DEVICE_INLINE void prefetch_line(const void *from) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
-}
-
 DEVICE_INLINE void copy_16_async(void *to, const void *from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
                  : "memory");

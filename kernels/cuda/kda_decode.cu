@@ -124,8 +124,7 @@ struct row_stream {
         }
         barrier_arrive_expecting(loaded, KDA_MATRIX_BYTES(1));
         bulk_load(shared_address(shared.states[turn % STAGES]),
-                  slot_matrix(args, row.slot_in, blockIdx.x), KDA_MATRIX_BYTES(1), loaded,
-                  EVICT_FIRST);
+                  slot_matrix(args, row.slot_in, blockIdx.x), KDA_MATRIX_BYTES(1), loaded);
     }
 
     DEVICE_INLINE void take_state(int turn, const row &row, head_step<1> &step) const {

@@ -32,24 +32,9 @@ union block_memory {
     team_block_memory teams;
 };
 
-// Brings a group's q, k, v and both low-rank inputs to L2.
-DEVICE_INLINE void prefetch_group(const team &team, const CUtensorMap &projected,
-                                  const group &group) {
-    if (team.thread != WARPGROUP - WARP || !group.exists()) {
-        return;
-    }
-#pragma unroll
-    for (int i = 0; i < PARTS + GATES; i++) {
-        int column =
-            i < PARTS ? part_column(team.args, i, team.head) : gate_column(team.args, i - PARTS);
-        asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&projected),
-                     "r"(column), "r"(group.first_token()));
-    }
-}
-
 // Staging needs no slot, so it goes ahead while the recurrence still has the team's last group.
 // Loads start a phase early, and the flag is set while a wgmma runs.
-DEVICE_INLINE void run_team(const team &team, const CUtensorMap &projected, group current) {
+DEVICE_INLINE void run_team(const team &team, group current) {
     const kda_args &args = team.args;
     team_memory &shared = team.shared;
     const stager stage = {team};
@@ -75,7 +60,7 @@ DEVICE_INLINE void run_team(const team &team, const CUtensorMap &projected, grou
 
         group next = current;
         next.advance(args.batch, TEAMS);
-        prefetch_group(team, projected, next);
+
         int token = TILE * team.warp + team.thread % TILE;
         bf16 beta_logit = __ldca(lines(args, current, beta_column(args, team.head)).at(token));
         stage.load_inputs(current, VALUE, inputs);
@@ -105,24 +90,22 @@ DEVICE_INLINE void run_team(const team &team, const CUtensorMap &projected, grou
 
 // `block` counts the head's blocks of teams. Neighbouring groups go to different blocks, so that
 // a short row still spreads over all of them.
-DEVICE_INLINE void run_teams(const kda_args &args, const CUtensorMap &projected, int head,
-                             int block, ring ring, team_block_memory &shared) {
+DEVICE_INLINE void run_teams(const kda_args &args, int head, int block, ring ring,
+                             team_block_memory &shared) {
     int number = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
     int index = number * TEAM_BLOCKS + block;
     team team = {args, head, shared, number, &ring.tiles[index * GROUP_TILES], &ring.flags[index]};
     group first(args.batch);
     first.advance(args.batch, index);
-    prefetch_group(team, projected, first);
+
     fetch_head_weights(args, head, shared);
     if (first.exists()) {
-        run_team(team, projected, first);
+        run_team(team, first);
     }
 }
 
 __global__ void __launch_bounds__(THREADS, 1)
-    kda_prefill(const __grid_constant__ kda_args args,
-                const __grid_constant__ CUtensorMap projected, ring_slots *rings,
-                uint32_t *counters) {
+    kda_prefill(const __grid_constant__ kda_args args, ring_slots *rings, uint32_t *counters) {
     extern __shared__ block_memory shared[];
     __shared__ uint32_t ticket;
     wait_for_prior_kernels();
@@ -138,20 +121,15 @@ __global__ void __launch_bounds__(THREADS, 1)
     if (block == TEAM_BLOCKS) {
         run_recurrence(args, head, ring, shared->recurrence);
     } else {
-        run_teams(args, projected, head, block, ring, shared->teams);
+        run_teams(args, head, block, ring, shared->teams);
     }
 }
 
 void prefill(struct queue *queue, const kda_args &args) {
     assert((1 + args.heads) * HEAD_COUNTERS <= QUEUE_COUNTERS);
     assert(args.heads * sizeof(ring_slots) <= queue->scratch_bytes);
-    uint64_t width = KDA_PROJECTED_WIDTH(args.heads);
-    CUtensorMap projected = tensor_map(
-        queue, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, args.projected,
-        {{width, 0, DIM}, {uint64_t(args.batch.token_count), width * sizeof(bf16), GROUP}},
-        CU_TENSOR_MAP_SWIZZLE_NONE);
     launch(queue, kda_prefill, {unsigned(args.heads) * HEAD_BLOCKS, THREADS, sizeof(block_memory)},
-           args, projected, reinterpret_cast<ring_slots *>(queue->scratch), queue->counters);
+           args, reinterpret_cast<ring_slots *>(queue->scratch), queue->counters);
 }
 
 } // namespace
