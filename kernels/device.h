@@ -49,6 +49,11 @@ struct device {
     void (*fence_set)(struct queue *queue, struct fence *fence);
     enum status (*fence_wait)(struct queue *queue, struct fence *fence, struct error *error);
 
+    // Both NULL on the CPU. What a queue is given after `follow` waits for another queue's fence.
+    // `stream` gives its cudaStream_t, for libraries that enqueue work themselves.
+    void (*follow)(struct queue *queue, struct fence *fence);
+    void *(*stream)(struct queue *queue);
+
     // NULL on a back end that gains nothing from replay. Work enqueued between the first two is
     // kept and not run.
     void (*record_begin)(struct queue *queue);

@@ -174,6 +174,14 @@ static enum status fence_wait(struct queue *queue, struct fence *fence, struct e
     return report(queue, error);
 }
 
+static void follow(struct queue *queue, struct fence *fence) {
+    queue_check(queue, cudaStreamWaitEvent(queue_stream(queue), fence->event), "joining queues");
+}
+
+static void *stream(struct queue *queue) {
+    return queue_stream(queue);
+}
+
 static void record_begin(struct queue *queue) {
     queue_check(queue,
                 cudaStreamBeginCapture(queue_stream(queue), cudaStreamCaptureModeThreadLocal),
@@ -262,6 +270,8 @@ enum status cuda_device_open(int32_t index, struct device **opened, struct error
     device->fence_close = fence_close;
     device->fence_set = fence_set;
     device->fence_wait = fence_wait;
+    device->follow = follow;
+    device->stream = stream;
     device->record_begin = record_begin;
     device->record_end = record_end;
     device->replay = replay;

@@ -188,7 +188,8 @@ static ucs_status_t open_context(struct fabric *fabric) {
     }
     ucp_params_t parameters = {
         .field_mask = UCP_PARAM_FIELD_FEATURES,
-        .features = UCP_FEATURE_RMA | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
+        .features = UCP_FEATURE_RMA | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP |
+                    (fabric->config.tagged ? UCP_FEATURE_TAG : 0),
     };
     if (status == UCS_OK) {
         status = ucp_init(&parameters, settings, &fabric->context);

@@ -36,6 +36,7 @@ struct net_config {
     // such as "mlx5_0:1", or NULL for the one nearest the device.
     const char *interface;
     bool always_stage; // Go through pinned host memory even where a direct get would work.
+    bool tagged;       // UCX also carries tagged messages, for the exchanges of a group.
     int64_t stall_ns;  // A pull fails when its peer delivers nothing for this long. 0 means 10 s.
     int32_t pool_count;
     struct net_pool pools[NET_MAX_POOLS];

@@ -1,0 +1,105 @@
+// Exchanges between GPUs: NCCL's sends and receives, on a queue beside the caller's.
+#include "worker/group/carrier.h"
+
+#ifdef DELTAD_HAS_NCCL
+#include <nccl.h>
+#include <stdlib.h>
+
+#include "common/alloc.h"
+
+struct carrier {
+    struct exchange exchange;
+    struct group *group;
+    struct device *device;
+    struct queue *queue;
+    struct fence *ready;
+    struct fence *done;
+    ncclComm_t communicator;
+};
+
+static enum status check(ncclResult_t result, struct error *error) {
+    if (result == ncclSuccess) {
+        return STATUS_OK;
+    }
+    return error_set(error, STATUS_UNAVAILABLE, "NCCL failed: %s: %s", ncclGetErrorString(result),
+                     ncclGetLastError(NULL));
+}
+
+static void require(const struct carrier *carrier, ncclResult_t result) {
+    struct error error;
+    if (check(result, &error) != STATUS_OK) {
+        group_fail(carrier->group, &error);
+    }
+}
+
+static void start(struct exchange *exchange, struct queue *queue, const struct transfer *transfers,
+                  size_t count) {
+    struct carrier *carrier = (struct carrier *)exchange;
+    struct device *device = carrier->device;
+    device->fence_set(queue, carrier->ready);
+    device->follow(carrier->queue, carrier->ready);
+    cudaStream_t stream = device->stream(carrier->queue);
+    require(carrier, ncclGroupStart());
+    for (const struct transfer *each = transfers; each < transfers + count; each++) {
+        if (each->bytes > 0 && each->sends) {
+            require(carrier, ncclSend(each->memory, each->bytes, ncclChar, each->rank,
+                                      carrier->communicator, stream));
+        } else if (each->bytes > 0) {
+            require(carrier, ncclRecv(each->memory, each->bytes, ncclChar, each->rank,
+                                      carrier->communicator, stream));
+        }
+    }
+    require(carrier, ncclGroupEnd());
+    device->fence_set(carrier->queue, carrier->done);
+}
+
+static void finish(struct exchange *exchange, struct queue *queue) {
+    struct carrier *carrier = (struct carrier *)exchange;
+    carrier->device->follow(queue, carrier->done);
+}
+
+static void close_carrier(struct exchange *exchange) {
+    struct carrier *carrier = (struct carrier *)exchange;
+    if (carrier->communicator != NULL) {
+        ncclCommAbort(carrier->communicator); // Unlike ncclCommDestroy, it waits for no peer.
+    }
+    carrier->device->fence_close(carrier->ready);
+    carrier->device->fence_close(carrier->done);
+    carrier->device->queue_close(carrier->queue);
+    free(carrier);
+}
+
+static enum status connect_ranks(struct carrier *carrier, struct error *error) {
+    int32_t rank = group_rank(carrier->group);
+    ncclUniqueId own = {0};
+    if (rank == 0 && check(ncclGetUniqueId(&own), error) != STATUS_OK) {
+        return error->status;
+    }
+    ncclUniqueId ids[LIMIT_GROUP_RANKS];
+    group_gather(carrier->group, &own, sizeof own, ids);
+    carrier->device->bind_thread(carrier->device);
+    return check(ncclCommInitRank(&carrier->communicator, group_size(carrier->group), ids[0], rank),
+                 error);
+}
+
+enum status carrier_open_nccl(struct group *group, struct device *device,
+                              struct exchange **exchange, struct error *error) {
+    struct queue *queue = NULL;
+    if (device->queue_open(device, NULL, &queue, error) != STATUS_OK) {
+        return error->status;
+    }
+    struct carrier *carrier = alloc_array(1, sizeof *carrier);
+    *carrier = (struct carrier){.exchange = {start, finish, close_carrier},
+                                .group = group,
+                                .device = device,
+                                .queue = queue,
+                                .ready = device->fence_open(queue),
+                                .done = device->fence_open(queue)};
+    if (connect_ranks(carrier, error) != STATUS_OK) {
+        close_carrier(&carrier->exchange);
+        return error->status;
+    }
+    *exchange = &carrier->exchange;
+    return STATUS_OK;
+}
+#endif
