@@ -21,7 +21,7 @@ struct errand {
 };
 
 static const struct group_side *side_of(const struct group *group) {
-    return group->config.rank == 0 ? &group_leader : &group_member;
+    return group->config.rank == 0 ? &leader_side : &member_side;
 }
 
 static void set_phase(struct group *group, enum group_phase phase) {

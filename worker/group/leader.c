@@ -171,4 +171,4 @@ static void close_side(struct group *group) {
     }
 }
 
-const struct group_side group_leader = {open_side, tick, pass_on, close_side};
+const struct group_side leader_side = {open_side, tick, pass_on, close_side};

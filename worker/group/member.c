@@ -96,4 +96,4 @@ static void close_side(struct group *group) {
     rpc_channel_destroy(group->channel);
 }
 
-const struct group_side group_member = {open_side, tick, send_frame, close_side};
+const struct group_side member_side = {open_side, tick, send_frame, close_side};

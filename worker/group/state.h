@@ -77,5 +77,5 @@ struct group_side {
     void (*close)(struct group *group);                          // Tells the cause.
 };
 
-extern const struct group_side group_leader;
-extern const struct group_side group_member;
+extern const struct group_side leader_side;
+extern const struct group_side member_side;
