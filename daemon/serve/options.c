@@ -15,7 +15,7 @@
 // Local workers get these as they are, and check them.
 static const struct flag passed_on[] = {
     {"device", "auto|cpu|cuda", .help = "Where local workers run the model (default auto)."},
-    {"quantization", "fp8", .help = "Holds the routed experts in FP8."},
+    {"quantization", "none|fp8", .help = "Holds the routed experts in FP8."},
     {"kv-cache-dtype", "auto|fp8", .help = "The type of the latent cache."},
     {"synthetic-weights", NULL, .help = "Seeded weights from config.json alone, for benchmarks."},
     {"max-num-seqs", "N", .help = "Sequences that run at once on each local worker."},
