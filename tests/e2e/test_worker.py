@@ -110,7 +110,7 @@ def test_sequences_that_outgrow_the_pool_are_paused_and_not_failed(launch, worke
     )
 
 
-def test_nan_fails_its_own_request_and_leaves_nothing_behind(launch, worker, tmp_path):
+def test_nan_fails_its_own_request_and_leaves_nothing_behind(launch, tmp_path):
     poison = 1000
     shape = checkpoint.Shape(max_length=2048)
 
@@ -123,6 +123,7 @@ def test_nan_fails_its_own_request_and_leaves_nothing_behind(launch, worker, tmp
     make_checkpoint.write_all_but_weights(tmp_path, shape)
     checkpoint.write_weights(tmp_path, checkpoint.tensors(shape), values)
     sick = attach(launch, "--max-num-seqs=8", model=tmp_path)
+    fresh = attach(launch, model=tmp_path)
     never = {"bias_tokens": [poison], "bias_values": [-math.inf]}
     prompts = [prompt_of(20, seed) for seed in range(7)]
     healthy = [sick.run(prompt, 40, sampling=never) for prompt in prompts]
@@ -132,8 +133,8 @@ def test_nan_fails_its_own_request_and_leaves_nothing_behind(launch, worker, tmp
         assert failing.wait_for("started").reused_tokens == 0
         assert not failing.events["token"]
     for prompt, sequence in zip(prompts, healthy, strict=True):
-        assert_as_cold(worker, prompt, sequence.result())
-    assert_as_cold(worker, [5], sick.run([5], 8, sampling=never).result())
+        assert_as_cold(fresh, prompt, sequence.result())
+    assert_as_cold(fresh, [5], sick.run([5], 8, sampling=never).result())
 
 
 @pytest.mark.parametrize(

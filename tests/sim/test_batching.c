@@ -156,17 +156,45 @@ static void chunks_are_cut_by_time_and_short_prompts_pass_a_long_one(void **stat
     config.budget_ns = 50 * NS_PER_MS;
     script_add_worker(script, 1, config);
     struct part *longest = RUN(1, .tokens = 30000, .max_tokens = 1);
-    script_wait(script, 1000); // It learns the pace, of which its first guess was a half.
+    script_wait(script, 2000); // It learns the pace, of which its first guess was a half.
     for (int32_t text = 1; text <= 10; text++) {
+        script_wait(script, (int64_t)text * 17);
         int64_t sent_ns = script->world->now_ns;
-        int32_t progress_tokens = longest->progress_tokens;
         struct part *part = RUN(1, .text = text, .tokens = 500, .max_tokens = 1);
         script_end(part);
-        assert_in_range(part->first_token_ns - sent_ns, 0, 4 * config.budget_ns);
-        assert_in_range(longest->progress_tokens - progress_tokens, 1, 3000);
+        assert_in_range(part->first_token_ns - sent_ns, 0, 5 * config.budget_ns);
     }
     assert_false(longest->ended);
     assert_string_equal(script_end(longest), "started(0) tokens(1) length");
+}
+
+static int32_t next_chunk(struct part *part) {
+    int32_t before = part->progress_tokens;
+    while (part->progress_tokens == before) {
+        script_wait(part->script, 1);
+    }
+    return part->progress_tokens - before;
+}
+
+static void chunks_are_longer_while_no_stream_waits_for_them(void **state) {
+    struct script *script = *state;
+    struct node_config config = script_config();
+    config.context_tokens = 32768;
+    config.pages = 200;
+    config.budget_ns = 100 * NS_PER_MS;
+    script_add_worker(script, 1, config);
+    struct part *longest = RUN(1, .tokens = 30000, .max_tokens = 1);
+    script_wait(script, 2000);
+    int32_t alone = next_chunk(longest);
+    assert_int_equal(alone % 512, 0);
+    struct part *stream = RUN(1, .text = 1, .tokens = 10, .max_tokens = 1000);
+    script_wait(script, 500);
+    assert_in_range(next_chunk(longest), 64, alone / 2);
+    int32_t drawn = stream->drawn;
+    script_wait(script, 1000);
+    assert_in_range(stream->drawn - drawn, 8, 20);
+    script_cancel(stream);
+    script_end(longest);
 }
 
 static void a_coordinators_end_releases_its_work(void **state) {
@@ -207,6 +235,7 @@ int main(void) {
         SCENARIO(paused_sequences_wait_in_host_memory),
         SCENARIO(with_no_host_memory_they_are_computed_again),
         SCENARIO(chunks_are_cut_by_time_and_short_prompts_pass_a_long_one),
+        SCENARIO(chunks_are_longer_while_no_stream_waits_for_them),
         SCENARIO(a_coordinators_end_releases_its_work),
         SCENARIO(a_draining_worker_finishes_what_it_has_and_takes_no_more),
     };

@@ -9,11 +9,15 @@
 #include "worker/core/state.h"
 
 enum {
-    CHUNK_GRAIN_TOKENS = 64 // The kernels' tile, and the least that a chunk is cut to.
+    COARSE_GRAIN_TOKENS = 512, // Chunks are cut to whole waves of the kernels' tiles,
+    FINE_GRAIN_TOKENS = 64,    // or to whole tiles where there is no time for a wave.
 };
 
 // A long prompt yields to shorter ones, but gets a step at least this often.
 static const double LONGEST_YIELD_NS = 2 * NS_PER_S;
+// With no stream to keep moving, a step may take this many budgets. Every chunk reads the weights
+// and expands the whole context again, so small deep ones are wasteful.
+static const double LONE_STEP_FACTOR = 3.5;
 // Overrunning the budget a little beats a further step for the last few tokens.
 static const double BUDGET_SLACK = 1.25;
 
@@ -28,6 +32,7 @@ struct builder {
 
 struct candidate {
     struct seq *seq;
+    double work; // All that it has left.
     double due_ns;
 };
 
@@ -183,28 +188,59 @@ static int by_due_time(const void *left, const void *right) {
     return a->seq->lane - b->seq->lane;
 }
 
+// The step being built included.
+static double work_in_flight(const struct scheduler *scheduler) {
+    double work = 0;
+    for (uint64_t i = scheduler->steps_finished; i < scheduler->steps_launched; i++) {
+        work += scheduler->steps[i % SCHEDULER_MAX_DEPTH].work;
+    }
+    return work;
+}
+
+static int32_t tokens_to_cut(const struct scheduler *scheduler, const struct seq *seq) {
+    int32_t checkpoint = next_checkpoint(scheduler, seq);
+    return checkpoint > 0 ? checkpoint - seq->position : tokens_due(scheduler, seq);
+}
+
+static int32_t affordable_tokens(const struct pace *pace, int32_t position, double work) {
+    int32_t tokens = (int32_t)fmin(pace_tokens(pace, position, work), INT32_MAX);
+    int32_t grain = tokens >= COARSE_GRAIN_TOKENS ? COARSE_GRAIN_TOKENS : FINE_GRAIN_TOKENS;
+    return MAX(tokens / grain, 1) * grain;
+}
+
+// Only a step's first chunk is cut by time. Others join it if they are cheap, so that a short
+// prompt never waits for a slice of a deep one.
 static void add_chunks(struct builder *builder, struct candidate *candidates, int32_t count) {
     struct scheduler *scheduler = builder->scheduler;
     const struct pace *pace = &scheduler->pace;
     struct step *step = builder->step;
     double budget = (double)scheduler->config.step_ns / pace->token_ns;
-    int32_t room = scheduler->config.chunk_tokens;
+    double longest = budget * LONE_STEP_FACTOR;
     qsort(candidates, count, sizeof *candidates, by_due_time);
-    for (int32_t i = 0; i < count && room > 0 && step->work < budget; i++) {
+    bool lone = step->row_count == 0;
+    for (int32_t i = 1; i < count; i++) {
+        lone &= candidates[i].work > longest;
+    }
+    int32_t room = scheduler->config.chunk_tokens;
+    for (int32_t i = 0; i < count && room > 0; i++) {
         struct seq *seq = candidates[i].seq;
-        int32_t checkpoint = next_checkpoint(scheduler, seq);
-        int32_t tokens = checkpoint > 0 ? checkpoint - seq->position : tokens_due(scheduler, seq);
-        if (tokens > room ||
-            step->work + pace_work(pace, seq->position, tokens) > budget * BUDGET_SLACK) {
-            double affordable = pace_tokens(pace, seq->position, budget - step->work);
-            int32_t grains = (int32_t)fmin(affordable, room) / CHUNK_GRAIN_TOKENS;
-            if (grains == 0 && step->work > 0) {
+        int32_t tokens = MIN(tokens_to_cut(scheduler, seq), room);
+        double most = lone && i == 0 ? longest : budget * BUDGET_SLACK;
+        if (step->work + pace_work(pace, seq->position, tokens) > most) {
+            if (i > 0) {
                 return;
             }
-            tokens = MIN(MIN(tokens, room), MAX(grains, 1) * CHUNK_GRAIN_TOKENS);
+            int32_t affordable = affordable_tokens(pace, seq->position, lone ? longest : budget);
+            tokens = MIN(tokens, affordable);
+        }
+        // A newcomer waits for all that has been launched.
+        double work = pace_work(pace, seq->position, tokens);
+        double ahead = work_in_flight(scheduler);
+        if (ahead > 0 && ahead + work > longest) {
+            return;
         }
         room -= tokens;
-        step->work += pace_work(pace, seq->position, tokens);
+        step->work += work;
         add_row(builder, seq, tokens);
     }
 }
@@ -218,10 +254,11 @@ static void add_rows(struct builder *builder, int32_t most_rows) {
     TAILQ_FOREACH (seq, &scheduler->seqs, link) {
         int32_t due = tokens_due(scheduler, seq);
         if (due > SHORT_TAIL_TOKENS) {
-            double left_ns =
-                pace_work(&scheduler->pace, seq->position, due) * scheduler->pace.token_ns;
+            double work = pace_work(&scheduler->pace, seq->position, due);
+            double left_ns = work * scheduler->pace.token_ns;
             candidates[count++] = (struct candidate){
                 .seq = seq,
+                .work = work,
                 .due_ns = (double)seq->served_ns + fmin(left_ns, LONGEST_YIELD_NS),
             };
         } else if (due > 0) {
@@ -258,6 +295,11 @@ static bool launch(struct scheduler *scheduler) {
     builder.plan->lanes = builder.lanes;
     builder.plan->page_copies = builder.page_copies;
     add_rows(&builder, most_rows);
+    if (builder.plan->row_count == 0) {
+        scheduler->steps_launched--;
+        plan_free(builder.plan);
+        return false;
+    }
     scheduler_act(scheduler, (struct action){.kind = ACTION_LAUNCH, .plan = builder.plan});
     return true;
 }
