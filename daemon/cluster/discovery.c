@@ -89,10 +89,9 @@ static void *run(void *argument) {
     return NULL;
 }
 
-struct discovery *discovery_start(struct event_base *base, const char *const *targets, size_t count,
-                                  void (*found)(void *context, char *const *addresses,
-                                                size_t count),
-                                  void *context) {
+struct discovery *
+discovery_start(struct event_base *base, const char *const *targets, size_t count,
+                void (*found)(void *context, char *const *addresses, size_t count), void *context) {
     struct discovery *discovery = alloc_array(1, sizeof *discovery);
     *discovery = (struct discovery){
         .targets = targets,

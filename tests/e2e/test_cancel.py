@@ -87,7 +87,9 @@ def test_at_random_moments(pair):
         call = server.stream(token_ids=prompt_of(rng.randrange(1, 80), i), n=rng.choice([1, 3]))
         time.sleep(rng.random() * 0.03)
         call.cancel()
-    cancel_and_check(server)
+    server.wait_until_idle()
+    assert len(server.generate(text="next", max_tokens=2, **GREEDY).tokens) == 2
+    server.wait_until_idle()
 
 
 def test_a_client_that_never_reads_is_cut_off_and_delays_nobody(launch, tmp_path):
