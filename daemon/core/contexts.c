@@ -18,7 +18,7 @@ static bool same_owner(const struct context *context, const uint8_t owner[OWNER_
 
 static struct context *find(const struct coordinator *core, const struct context_name *name) {
     struct context *context;
-    TAILQ_FOREACH(context, &core->contexts, link) {
+    TAILQ_FOREACH (context, &core->contexts, link) {
         if (same_owner(context, name->owner) && strcmp(context->view.name.text, name->text) == 0) {
             break;
         }
@@ -132,7 +132,7 @@ void contexts_hear(struct coordinator *core, struct member *member, const struct
 
 void contexts_lose(struct coordinator *core, const struct member *member) {
     struct context *context;
-    TAILQ_FOREACH(context, &core->contexts, link) {
+    TAILQ_FOREACH (context, &core->contexts, link) {
         remove_holder(context, member);
     }
 }
@@ -225,7 +225,7 @@ enum status coordinator_check_context(const struct coordinator *core,
     int32_t count = 0;
     *room_tokens = core->options.context_quota_tokens;
     const struct context *context;
-    TAILQ_FOREACH(context, &core->contexts, link) {
+    TAILQ_FOREACH (context, &core->contexts, link) {
         if (same_owner(context, name->owner)) {
             count++;
             *room_tokens -= context->view.tokens;

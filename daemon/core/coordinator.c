@@ -101,7 +101,7 @@ struct coordinator_summary coordinator_summarize(const struct coordinator *core)
 int32_t coordinator_count_waiting(const struct coordinator *core) {
     int32_t count = 0;
     const struct job *job;
-    TAILQ_FOREACH(job, &core->queue, queue_link) {
+    TAILQ_FOREACH (job, &core->queue, queue_link) {
         for (int32_t i = 0; i < job->spec.choice_count; i++) {
             count += job->choices[i].stage == STAGE_WAITING;
         }
