@@ -4,8 +4,19 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from guest import Guest, can_boot
 from kube import TOOLS, ApiServer
 from shell import ROOT, needs, needs_root, run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def guest(request, build, tmp_path_factory):
+    """Starts before the first test here, since it takes as long as all the others together."""
+    if can_boot() and any("records" in item.fixturenames for item in request.session.items):
+        running = Guest(build, tmp_path_factory.mktemp("guest"))
+        request.addfinalizer(running.stop)
+        return running
+    return None
 
 
 @pytest.fixture(scope="session")

@@ -2,32 +2,17 @@
 
 import json
 import re
-from pathlib import Path
 
-import checkpoint
-import make_checkpoint
 import pytest
-from shell import needs, run
 
-HERE = Path(__file__).parent
 PACKET_BYTES = 4096
 
 
 @pytest.fixture(scope="module")
-def records(build, tmp_path_factory):
-    needs("qemu-system-x86_64", "busybox")
-    if "ID=debian" not in Path("/etc/os-release").read_text():
-        pytest.skip("boots Debian's kernel package")
-    folder = tmp_path_factory.mktemp("guest")
-    # Many heads in a narrow model: megabytes of state, for little arithmetic.
-    shape = checkpoint.Shape(layers="KKKM", kda_heads=32)
-    make_checkpoint.make(folder / "model", shape)
-    try:
-        run("timeout", 500, HERE / "soft_roce.sh", folder, HERE / "rdma_guest.sh", build, folder)
-    finally:
-        for log in folder.glob("*.log"):
-            print(f"---- {log}\n{log.read_text()}")
-    return folder
+def records(guest):
+    if guest is None:
+        pytest.skip("needs QEMU, BusyBox and Debian's kernel package")
+    return guest.records()
 
 
 def answer(records, name):
