@@ -57,7 +57,6 @@ __global__ void __launch_bounds__(STEP_THREADS, SPREAD_BLOCKS_PER_SM)
     uint32_t arrived = shared_address(&shared.squares_arrived);
     if (threadIdx.x == 0) {
         barrier_init(arrived, 1);
-        barrier_arrive_expecting(arrived, sizeof shared.squares);
     }
     int slot = source_slot(row);
     step_inputs in;
@@ -73,6 +72,9 @@ __global__ void __launch_bounds__(STEP_THREADS, SPREAD_BLOCKS_PER_SM)
     wait_for_copies();
     // Past this, every block has its barrier and has read the old history.
     asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+    if (threadIdx.x == 0) {
+        barrier_arrive_expecting(arrived, sizeof shared.squares);
+    }
     wait_for_prior_kernels();
     if (row.count == 0) {
         return;

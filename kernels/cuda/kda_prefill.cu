@@ -3,8 +3,8 @@
 // Only three small products for each 16-token tile depend on the state. So a head gets four
 // blocks, a multiprocessor each: one runs nothing but those products, for every prefill row in
 // turn (kda_recur.cuh), and three do all the rest, in nine teams that take 64-token groups in
-// rotation (kda_team.cuh). A team leaves a group's operands in its slot of a ring
-// that is small enough to stay in L2, and gets the raw outputs back there (kda_ring.cuh).
+// rotation (kda_team.cuh). A team leaves a group's operands in its slot of a ring that is small
+// enough to stay in L2, and gets the raw outputs back there (kda_ring.cuh).
 //
 // The gate is unbounded, and e^-G overflows after one token. With each token's decay floored at
 // 2^-13, far below bf16's rounding, a constant factor centres a tile's e^G and e^-G in float's
@@ -97,7 +97,6 @@ DEVICE_INLINE void run_teams(const kda_args &args, int head, int block, ring rin
     team team = {args, head, shared, number, &ring.tiles[index * GROUP_TILES], &ring.flags[index]};
     group first(args.batch);
     first.advance(args.batch, index);
-
     fetch_head_weights(args, head, shared);
     if (first.exists()) {
         run_team(team, first);

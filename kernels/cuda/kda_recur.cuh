@@ -211,12 +211,9 @@ struct head_state {
             const float *o = &outputs[4 * half];
             out.outputs[4 * half + t][pair] = pack_four({o[0], o[2], o[1], o[3]});
         }
-        __syncwarp();
         wgmma_wait<0>();
         pin_registers(sums);
-        if (threadIdx.x % WARP == 0) {
-            barrier_arrive(in.used());
-        }
+        barrier_arrive(in.used());
     }
 };
 
@@ -245,7 +242,7 @@ DEVICE_INLINE void run_recurrence(const kda_args &args, int head, ring ring,
     if (threadIdx.x < STAGES) {
         stage &own = shared.stages[threadIdx.x];
         barrier_init(shared_address(&own.loaded), 1);
-        barrier_init(shared_address(&own.used), STATE_THREADS / WARP);
+        barrier_init(shared_address(&own.used), STATE_THREADS);
         barrier_init(shared_address(&own.free), 1);
         async_fence();
     }

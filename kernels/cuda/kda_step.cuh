@@ -264,7 +264,12 @@ struct head_step {
 #pragma unroll
         for (int i = 0; i < memory::KEYS; i++) {
             add_scaled(state[i], shared.parts[KEY][first_key + i], change);
-            __stcs(to + i * DIM / 4, state[i]);
+            // Evicting first helps a few rows, and slows a long stream of them.
+            if (SPLIT > 1) {
+                __stcs(to + i * DIM / 4, state[i]);
+            } else {
+                __stcg(to + i * DIM / 4, state[i]);
+            }
         }
     }
 

@@ -41,6 +41,8 @@ struct team_block_memory {
     float rate; // In floors.
 };
 
+static_assert(BLOCK_TEAMS * WARPGROUP == PARTS * DIM, "a thread copies each channel's taps");
+
 // The decay's weights are the M operand: row g + 8h of warp w's share of product b is channel
 // 32w + 4g + 2b + h. The output gate's are the N operand, with pairs transposed 4 x 4 within each
 // 32 rows and each 32 of depth, so that a thread's 8 neighbouring channels make up its fragments.
