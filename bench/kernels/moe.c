@@ -10,6 +10,7 @@ enum {
     MOST_TOKENS = 8192,
     TIMED_TOKENS = 4 * MOST_TOKENS, // Each call has its own, and so its own experts.
     MOST_CALLS = 200,
+    SMALL_BATCH = 64,
 };
 
 // So large that calls, which add to it, leave the routing as it was.
@@ -53,7 +54,9 @@ static void measure(struct rig *rig, struct model *model, const char *what, int3
     model->expert_tokens = rig_zeroed(rig, experts * sizeof(int32_t));
     double error = checked_error(rig, model);
 
-    int32_t calls = MAX(LAYERS, MOST_CALLS / tokens / LAYERS * LAYERS);
+    // Small batches need many calls for a fair mean of the experts hit.
+    int32_t least_calls = tokens <= SMALL_BATCH ? 4 * LAYERS : LAYERS;
+    int32_t calls = MAX(least_calls, MOST_CALLS / tokens / LAYERS * LAYERS);
     double hit = 0;
     int32_t busiest = 0;
     for (int32_t i = 0; i < calls; i++) {

@@ -57,6 +57,15 @@ DEVICE_INLINE int warp_index() {
     return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
 }
 
+// True in one lane. Unlike a test of the lane's number, it lets a copy be issued with no loop.
+DEVICE_INLINE bool elected() {
+    uint32_t chosen;
+    asm volatile(
+        "{\n.reg .pred chosen;\nelect.sync _|chosen, 0xffffffff;\nselp.b32 %0, 1, 0, chosen;\n}"
+        : "=r"(chosen));
+    return chosen != 0;
+}
+
 DEVICE_INLINE bool is_padding(const batch &batch, int token) {
     return token < batch.decode_rows && batch.rows[token].count == 0;
 }

@@ -21,7 +21,6 @@ constexpr int LINES = 4; // Of activations, in shared memory.
 
 enum : int {
     NORM_BARRIER = 1,
-    NORMED_BARRIER,
     CHOSEN_BARRIER,
 };
 
@@ -57,6 +56,7 @@ struct alignas(128) shared_memory {
     char buffers[WORKERS][2 * HIDDEN * sizeof(bf16)];
     uint64_t filled[WORKERS][MAX_DOWN_STAGES];
     uint64_t router_filled;
+    uint64_t normed_ready;
     uint64_t slots_ready;
     uint64_t part_done[PARTS];
     uint64_t line_filled[LINES];
@@ -77,15 +77,6 @@ struct alignas(128) shared_memory {
     }
 };
 static_assert(LINES * WIDTH <= 2 * HIDDEN);
-
-// True in one lane. Unlike a test of the lane's number, it lets a copy be issued with no loop.
-DEVICE_INLINE bool elected() {
-    uint32_t chosen;
-    asm volatile(
-        "{\n.reg .pred chosen;\nelect.sync _|chosen, 0xffffffff;\nselp.b32 %0, 1, 0, chosen;\n}"
-        : "=r"(chosen));
-    return chosen != 0;
-}
 
 DEVICE_INLINE uint32_t live_tokens(const batch &batch) {
     int lane = threadIdx.x % WARP;
@@ -144,6 +135,12 @@ DEVICE_INLINE void normalize(const moe_args &moe, shared_memory &shared, int war
                 first.x, second.x, first.y, second.y};
         }
     }
+    barrier_arrive(shared_address(&shared.normed_ready));
+}
+
+DEVICE_INLINE void await_normed(shared_memory &shared) {
+    wait_for_prior_kernels();
+    barrier_wait(shared_address(&shared.normed_ready), 0);
 }
 
 // Eight lanes get the results of dot(). Returns this one's number among them, or -1.

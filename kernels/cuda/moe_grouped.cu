@@ -9,73 +9,19 @@
 // waits for the chunk's tiles_done; those tiles were drawn earlier, so by blocks that are running.
 //
 // Memory. A ring of stages, each 64 deep. One warp fetches weights with the copy engine, and two
-// gather token lines with cp.async. FP8 weights are widened in registers.
+// gather token lines with cp.async. FP8 weights are widened in registers. A tile of few tokens is
+// bound by its weights, and DRAM serves longer pieces of a row 2% faster, so each stage of such a
+// "deep" tile holds one slab, 256 deep.
 //
 // Barriers. `filled` and `drained` guard a stage. A scheduling warp runs one tile ahead, through
 // `posted` and `finished`, and it alone pays for the fence that publishes a finished tile.
-#include "kernels/cuda/moe.cuh"
-#include "kernels/cuda/wgmma.cuh"
+#include "kernels/cuda/moe_grouped.cuh"
 
+namespace grouped {
 namespace {
 
-constexpr int SLAB_ROWS = 64;
-constexpr int MULTIPLIERS = 2; // Warpgroups.
-constexpr int SLABS = 2 * MULTIPLIERS;
-constexpr int GATE_UP_FEATURES = MULTIPLIERS * SLAB_ROWS;
-constexpr int DOWN_FEATURES = SLABS * SLAB_ROWS;
-constexpr int STAGE_DEPTH = 64;
-constexpr int WGMMA_DEPTH = 16;
-constexpr int STEPS = STAGE_DEPTH / WGMMA_DEPTH;
-constexpr int LINE_BYTES = STAGE_DEPTH * sizeof(bf16);
 constexpr int GATHER_THREADS = 2 * WARP;
 constexpr int THREADS = (1 + MULTIPLIERS) * WARPGROUP;
-constexpr int TILES_AHEAD = 2;
-
-enum tile_kind : int32_t {
-    TILE_GATE_UP,
-    TILE_DOWN,
-    TILE_NONE,
-};
-
-struct tile {
-    tile_kind kind;
-    int32_t chunk;
-    int32_t expert;
-    int32_t first_feature;
-    int32_t first_line;
-    int32_t count;
-    int32_t depth;
-    bool alone;
-    bool input_ready;
-    int32_t sources[CHUNK_TOKENS]; // The line of the input that each token is read from.
-};
-
-template <typename Weight>
-struct shared_memory {
-    static constexpr int STAGES = sizeof(Weight) == 1 ? 6 : 4;
-
-    struct alignas(1024) {
-        Weight slabs[SLABS][SLAB_ROWS][STAGE_DEPTH];
-        bf16 lines[CHUNK_TOKENS][STAGE_DEPTH];
-    } stages[STAGES];
-    uint64_t filled[STAGES];
-    uint64_t drained[STAGES];
-    uint64_t posted[TILES_AHEAD];
-    uint64_t finished[TILES_AHEAD];
-    tile tiles[TILES_AHEAD];
-};
-
-struct grouped_args {
-    CUtensorMap gate_up;
-    CUtensorMap down;
-    const float *gate_up_scales;
-    const float *down_scales;
-    moe_scratch scratch;
-    int32_t token_count;
-    int32_t hidden;
-    int32_t width;
-    const char *first_weights[2]; // Gate and up, of the experts that are likely to come first.
-};
 
 DEVICE_INLINE void draw_tile(const grouped_args &args, int chunk_count, tile &tile) {
     const moe_scratch &scratch = args.scratch;
@@ -96,10 +42,15 @@ DEVICE_INLINE void draw_tile(const grouped_args &args, int chunk_count, tile &ti
     moe_chunk chunk = scratch.chunks[index];
     const int32_t *tokens =
         scratch.tokens + size_t(chunk.expert) * args.token_count + chunk.first_rank;
+    int depth = down ? args.width : args.hidden;
+    bool deep = is_deep(chunk.count, depth);
 #pragma unroll
     for (int i = lane; i < CHUNK_TOKENS; i += WARP) {
-        int rank = min(i, chunk.count - 1);
-        tile.sources[i] = down ? chunk.first_line + rank : tokens[rank];
+        int rank = deep ? i % DEEP_TOKENS : i;
+        int start = deep ? i / DEEP_TOKENS * STAGE_DEPTH : 0;
+        bool used = rank < chunk.count && start < DEEP_DEPTH;
+        int line = used && !down ? tokens[rank] : chunk.first_line + rank;
+        tile.sources[i] = used ? uint32_t(line) * (depth / 8) + start / 8 : NO_SOURCE;
     }
     if (lane == 0) {
         tile.kind = down ? TILE_DOWN : TILE_GATE_UP;
@@ -109,7 +60,7 @@ DEVICE_INLINE void draw_tile(const grouped_args &args, int chunk_count, tile &ti
         tile.first_line = chunk.first_line;
         tile.count = chunk.count;
         tile.alone = chunk.alone;
-        tile.depth = down ? args.width : args.hidden;
+        tile.depth = depth;
         tile.input_ready = !down || load_acquire(&scratch.tiles_done[index]) == gate_up_tiles;
     }
 }
@@ -164,14 +115,17 @@ DEVICE_INLINE void load_weights(const grouped_args &args, shared_memory<Weight> 
         int second_slab_group = down ? 0 : args.width / 16;
         int second_slab_feature = down ? 2 : 0;
         uint64_t policy = tile.alone ? EVICT_FIRST : EVICT_NORMAL;
+        bool deep = is_deep(tile.count, tile.depth);
         for (int depth = 0, end = tile.depth; depth < end; depth += STAGE_DEPTH) {
             auto &slabs = shared.stages[at.stage].slabs;
             uint32_t filled = shared_address(&shared.filled[at.stage]);
             barrier_wait(shared_address(&shared.drained[at.stage]), at.parity ^ 1);
             barrier_arrive_expecting(filled, sizeof slabs);
 #pragma unroll
-            for (int slab = 0; slab < SLABS; slab++) {
-                load_slab(shared_address(slabs[slab]), map, depth, slab % 2 * second_slab_feature,
+            for (int i = 0; i < SLABS; i++) {
+                int slab = deep ? deep_slab(depth / STAGE_DEPTH % SLABS) : i;
+                int start = deep ? (depth & -DEEP_DEPTH) + i * STAGE_DEPTH : depth;
+                load_slab(shared_address(slabs[i]), map, start, slab % 2 * second_slab_feature,
                           first_group + slab / 2 * 4 + slab % 2 * second_slab_group, filled,
                           policy);
             }
@@ -180,10 +134,13 @@ DEVICE_INLINE void load_weights(const grouped_args &args, shared_memory<Weight> 
     });
 }
 
-// 16 bytes, or zeros.
-DEVICE_INLINE void copy_piece(uint32_t to, const uint4 *from, bool wanted) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(wanted ? 16 : 0)
+// Copies pieces[index], or zeros. In one statement, so that the compiler keeps only the index.
+DEVICE_INLINE void copy_piece(uint32_t to, const uint4 *pieces, uint32_t index) {
+    asm volatile("{\n.reg .pred none;\n.reg .u64 from;\n"
+                 "setp.eq.u32 none, %2, %3;\n"
+                 "mad.wide.u32 from, %2, 16, %1;\n"
+                 "cp.async.cg.shared.global [%0], [from], 16, none;\n}" ::"r"(to),
+                 "l"(pieces), "r"(index), "n"(NO_SOURCE)
                  : "memory");
 }
 
@@ -198,18 +155,21 @@ DEVICE_INLINE void gather_lines(const grouped_args &args, shared_memory<Weight> 
     int swizzled = line * LINE_BYTES + (piece ^ line) * 16;
     ring_cursor at;
     for_each_tile(shared, [&](const tile &tile, int) {
-        int count = tile.count;
-        uint32_t offsets[PASSES]; // In pieces.
+        bool deep = is_deep(tile.count, tile.depth);
+        int lines = deep ? SLABS * DEEP_TOKENS : tile.count;
+        uint32_t sources[PASSES];
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
-            offsets[pass] = tile.sources[pass * PASS_LINES + line] * uint32_t(tile.depth / 8);
+            sources[pass] = tile.sources[pass * PASS_LINES + line];
         }
         const bf16 *input = tile.kind == TILE_DOWN ? args.scratch.activations : args.scratch.normed;
-        const uint4 *from = reinterpret_cast<const uint4 *>(input) + piece;
         while (!tile.input_ready &&
                load_acquire(&args.scratch.tiles_done[tile.chunk]) < args.width / GATE_UP_FEATURES) {
         }
-        for (int left = tile.depth; left > 0; left -= STAGE_DEPTH, from += PIECES) {
+        for (int depth = 0, end = tile.depth; depth < end; depth += STAGE_DEPTH) {
+            const auto *from =
+                reinterpret_cast<const uint4 *>(input + (deep ? depth & -DEEP_DEPTH : depth)) +
+                piece;
             uint32_t to = shared_address(shared.stages[at.stage].lines) + swizzled;
             asm volatile(
                 ""
@@ -217,172 +177,15 @@ DEVICE_INLINE void gather_lines(const grouped_args &args, shared_memory<Weight> 
             barrier_wait(shared_address(&shared.drained[at.stage]), at.parity ^ 1);
 #pragma unroll
             for (int pass = 0; pass < PASSES; pass++) {
-                if (pass % BURST == 0 && pass * PASS_LINES >= count) {
+                if (pass % BURST == 0 && pass * PASS_LINES >= lines) {
                     break;
                 }
-                copy_piece(to + pass * PASS_LINES * LINE_BYTES, from + offsets[pass],
-                           pass * PASS_LINES + line < count);
+                copy_piece(to + pass * PASS_LINES * LINE_BYTES, from, sources[pass]);
             }
             arrive_after_copies(shared_address(&shared.filled[at.stage]));
             at.advance(shared.STAGES);
         }
     });
-}
-
-// Where a multiplying thread stands in wgmma's layout.
-struct place {
-    int group = threadIdx.x / WARPGROUP - 1;
-    int warp = threadIdx.x % WARPGROUP / WARP;
-    int row = threadIdx.x % WARP / 4;
-    int column = threadIdx.x % 4 * 2;
-};
-
-DEVICE_INLINE void release(uint64_t *barrier) {
-    if (threadIdx.x % WARP == 0) {
-        barrier_arrive(shared_address(barrier));
-    }
-}
-
-template <int SUMS>
-DEVICE_INLINE void multiply(shared_memory<bf16> &shared, ring_cursor &at, int depth,
-                            float (&sums)[2][SUMS]) {
-    constexpr int STEP_UNITS = WGMMA_DEPTH * sizeof(bf16) / 16;
-    int first_slab = 2 * __shfl_sync(ALL_LANES, place().group, 0);
-    int previous = 0;
-#pragma unroll 1
-    for (int done = 0; done < depth; done += STAGE_DEPTH) {
-        auto &stage = shared.stages[at.stage];
-        uint64_t lines = swizzled_operand(shared_address(stage.lines));
-        uint64_t slabs = swizzled_operand(shared_address(stage.slabs[first_slab]));
-        barrier_wait(shared_address(&shared.filled[at.stage]), at.parity);
-        wgmma_fence();
-#pragma unroll
-        for (int step = 0; step < STEPS; step++) {
-#pragma unroll
-            for (int slab = 0; slab < 2; slab++) {
-                wgmma(sums[slab], slabs + slab * sizeof stage.slabs[0] / 16 + step * STEP_UNITS,
-                      lines + step * STEP_UNITS, true);
-            }
-        }
-        wgmma_commit();
-        wgmma_wait<1>();
-        if (done > 0) {
-            release(&shared.drained[previous]);
-        }
-        previous = at.stage;
-        at.advance(shared.STAGES);
-    }
-    wgmma_wait<0>();
-    release(&shared.drained[previous]);
-}
-
-// One warpgroup widens its weights while the other has the tensor cores.
-template <int SUMS>
-DEVICE_INLINE void multiply(shared_memory<uint8_t> &shared, ring_cursor &at, int depth,
-                            float (&sums)[2][SUMS]) {
-    constexpr int STEP_UNITS = WGMMA_DEPTH * sizeof(bf16) / 16;
-    place me;
-#pragma unroll 1
-    for (int done = 0; done < depth; done += STAGE_DEPTH) {
-        auto &stage = shared.stages[at.stage];
-        uint64_t lines = swizzled_operand(shared_address(stage.lines));
-        barrier_wait(shared_address(&shared.filled[at.stage]), at.parity);
-        uint32_t weights[STEPS][2][4];
-#pragma unroll
-        for (int step = 0; step < STEPS; step++) {
-            int swizzled = (step ^ me.row / 2) * WGMMA_DEPTH + me.column;
-#pragma unroll
-            for (int i = 0; i < 8; i++) {
-                const uint8_t *row =
-                    stage.slabs[2 * me.group + i / 4][16 * me.warp + me.row + i % 2 * 8];
-                uint16_t pair = *reinterpret_cast<const uint16_t *>(row + swizzled + i / 2 % 2 * 8);
-                weights[step][i / 4][i % 4] = widen_fp8<0>(pair);
-            }
-            wgmma_fence();
-#pragma unroll
-            for (int slab = 0; slab < 2; slab++) {
-                wgmma(sums[slab], weights[step][slab], lines + step * STEP_UNITS, true);
-            }
-        }
-        wgmma_commit();
-        wgmma_wait<0>();
-        release(&shared.drained[at.stage]);
-        at.advance(shared.STAGES);
-    }
-}
-
-// sums[slab][4 i + 2 half + j] belongs to token 8 i + column + j. Scales are in the order (slab,
-// half).
-template <int SUMS>
-DEVICE_INLINE void store_activations(const grouped_args &args, const tile &tile, int feature,
-                                     const float (&sums)[2][SUMS], float4 scales) {
-    int column = place().column;
-    int tokens_left = tile.count - column;
-    bf16 *to = args.scratch.activations + size_t(tile.first_line + column) * args.width + feature;
-#pragma unroll
-    for (int i = 0; i < SUMS / 2; i++) {
-        int token = i / 2 * 8 + i % 2;
-        int low = i / 2 * 4 + i % 2;
-        uint32_t pair = pack_bf16(swiglu(sums[0][low] * scales.x, sums[1][low] * scales.z),
-                                  swiglu(sums[0][low + 2] * scales.y, sums[1][low + 2] * scales.w));
-        if (token < 2 * SUMS - CHUNK_STEP || token < tokens_left) {
-            *reinterpret_cast<uint32_t *>(to + token * args.width) = pair;
-        }
-    }
-}
-
-template <int SUMS>
-DEVICE_INLINE void store_outputs(const grouped_args &args, const tile &tile, int feature,
-                                 const float (&sums)[2][SUMS], float4 scales) {
-    int column = place().column;
-    int tokens_left = tile.count - column;
-    bf16 *to = args.scratch.outputs + size_t(tile.first_line + column) * args.hidden + feature;
-#pragma unroll
-    for (int i = 0; i < SUMS / 2; i++) {
-        int token = i / 2 * 8 + i % 2;
-        int low = i / 2 * 4 + i % 2;
-        uint2 four = {pack_bf16(sums[0][low] * scales.x, sums[0][low + 2] * scales.y),
-                      pack_bf16(sums[1][low] * scales.z, sums[1][low + 2] * scales.w)};
-        if (token < 2 * SUMS - CHUNK_STEP || token < tokens_left) {
-            *reinterpret_cast<uint2 *>(to + token * args.hidden) = four;
-        }
-    }
-}
-
-DEVICE_INLINE float4 load_scales(const grouped_args &args, const tile &tile, int feature) {
-    if (tile.kind == TILE_DOWN) {
-        const float *scales = args.down_scales + tile.expert * args.hidden;
-        return __ldg(reinterpret_cast<const float4 *>(scales + min(feature, args.hidden - 4)));
-    }
-    const float *scales = args.gate_up_scales + tile.expert * 2 * args.width + feature;
-    float2 gate = __ldg(reinterpret_cast<const float2 *>(scales));
-    float2 up = __ldg(reinterpret_cast<const float2 *>(scales + args.width));
-    return {gate.x, gate.y, up.x, up.y};
-}
-
-// Runs the tile with the least N, from TOKENS down, that holds it.
-template <int TOKENS, typename Weight>
-DEVICE_INLINE void run_tile(const grouped_args &args, shared_memory<Weight> &shared,
-                            ring_cursor &at, const tile &tile, int count) {
-    if constexpr (TOKENS > CHUNK_STEP) {
-        if (count <= TOKENS - CHUNK_STEP) {
-            run_tile<TOKENS - CHUNK_STEP>(args, shared, at, tile, count);
-            return;
-        }
-    }
-    place me;
-    bool down = tile.kind == TILE_DOWN;
-    int feature = tile.first_feature + (me.group * 32 + me.warp * 8 + me.row) * (down ? 4 : 2);
-    float4 scales = sizeof(Weight) == 1 ? load_scales(args, tile, feature) : float4{1, 1, 1, 1};
-    float sums[2][TOKENS / 2] = {};
-    multiply(shared, at, __shfl_sync(ALL_LANES, tile.depth, 0), sums);
-    pin_registers(sums[0]);
-    pin_registers(sums[1]);
-    if (!down) {
-        store_activations(args, tile, feature, sums, scales);
-    } else if (feature < args.hidden) {
-        store_outputs(args, tile, feature, sums, scales);
-    }
 }
 
 // The memory is idle while the tokens are routed.
@@ -423,12 +226,13 @@ __global__ void __launch_bounds__(THREADS, 1)
 
     if (threadIdx.x < WARPGROUP) {
         registers_lower<56>();
-        if (threadIdx.x < WARP) {
+        int warp = warp_index();
+        if (warp == 0) {
             schedule(args, shared);
-        } else if (threadIdx.x == WARP) {
-            load_weights(args, shared);
-        } else if (threadIdx.x >= WARPGROUP - GATHER_THREADS) {
+        } else if (warp > 1) {
             gather_lines(args, shared);
+        } else if (elected()) {
+            load_weights(args, shared);
         }
     } else {
         registers_raise<224>();
@@ -453,7 +257,8 @@ CUtensorMap weight_map(struct queue *queue, const Weight *weights, uint64_t rows
                        {8, features * row_bytes, 8},
                        {features, row_bytes, 2},
                        {rows / (8 * features), 8 * features * row_bytes, 4}},
-                      FP8 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B);
+                      FP8 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 template <typename Weight>
@@ -461,30 +266,32 @@ void launch_products(struct queue *queue, const moe_args &args, const moe_scratc
                      const Weight *gate_up, const Weight *down) {
     uint64_t experts = args.shape.experts + args.shape.shared_experts;
     int width = args.shape.width;
-    grouped_args grouped = {weight_map(queue, gate_up, experts * 2 * width, args.hidden, 2),
-                            weight_map(queue, down, experts * args.hidden, width, 4),
-                            args.weights.gate_up_fp8.scales,
-                            args.weights.down_fp8.scales,
-                            scratch,
-                            args.batch.token_count,
-                            args.hidden,
-                            width};
+    grouped_args products = {weight_map(queue, gate_up, experts * 2 * width, args.hidden, 2),
+                             weight_map(queue, down, experts * args.hidden, width, 4),
+                             args.weights.gate_up_fp8.scales,
+                             args.weights.down_fp8.scales,
+                             scratch,
+                             args.batch.token_count,
+                             args.hidden,
+                             width};
     size_t expert_size = size_t(2) * width * args.hidden;
     size_t shared_or_second = args.shape.shared_experts > 0 ? args.shape.experts : 1 % experts;
-    grouped.first_weights[0] =
+    products.first_weights[0] =
         reinterpret_cast<const char *>(gate_up + shared_or_second * expert_size);
-    grouped.first_weights[1] = reinterpret_cast<const char *>(gate_up);
+    products.first_weights[1] = reinterpret_cast<const char *>(gate_up);
     launch(queue, moe_products<Weight>, {queue->sm_count, THREADS, sizeof(shared_memory<Weight>)},
-           grouped);
+           products);
 }
 
 } // namespace
+} // namespace grouped
 
 void moe_grouped(struct queue *queue, const moe_args &args, const moe_scratch &scratch) {
     const moe_weights &weights = args.weights;
     if (weights.gate_up != nullptr) {
-        launch_products(queue, args, scratch, weights.gate_up, weights.down);
+        grouped::launch_products(queue, args, scratch, weights.gate_up, weights.down);
     } else {
-        launch_products(queue, args, scratch, weights.gate_up_fp8.values, weights.down_fp8.values);
+        grouped::launch_products(queue, args, scratch, weights.gate_up_fp8.values,
+                                 weights.down_fp8.values);
     }
 }
