@@ -82,7 +82,8 @@ def last_token_error(layer: Layer, residual: torch.Tensor) -> float:
 def measure(layers: list[Layer], tokens: int) -> None:
     residuals = uniform(1, LAYERS, tokens, HIDDEN, dtype=torch.float32)
     name = f"moe_{tokens}"
-    hit = sum(route(layers[i], residuals[i])[1].unique().numel() - 1 for i in range(LAYERS))
+    chosen = (route(layers[i], residuals[i])[1].flatten() for i in range(LAYERS))
+    hit = sum(int(experts.bincount()[:EXPERTS].count_nonzero()) for experts in chosen)
     print(f"{name}: {hit / LAYERS:.1f} experts hit", file=sys.stderr)
     error = last_token_error(layers[0], residuals[0])
     ms = time_ms(lambda i: block(layers[i], residuals[i]), LAYERS)

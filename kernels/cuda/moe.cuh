@@ -2,7 +2,7 @@
 // More are sorted by expert (moe_route.cu), multiplied (moe_grouped.cu) and summed (moe.cu).
 #pragma once
 
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/queue.cuh"
 
 constexpr int MOE_MAX_EXPERTS = 1024;
@@ -161,18 +161,6 @@ DEVICE_INLINE float weight_factor(const moe_shape &shape, const float (&scores)[
     }
     total = warp_sum(total) + RENORMALIZE_EPSILON;
     return shape.renormalize ? __fdividef(shape.routed_scale, total) : shape.routed_scale;
-}
-
-// Bytes 2 HALF and 2 HALF + 1 of `packed`, from E4M3 to bf16, exactly. Hopper has no instruction
-// for it: the bits are moved into place, and a product with 2^120 corrects the exponent's bias.
-template <int HALF>
-DEVICE_INLINE uint32_t widen_fp8(uint32_t packed) {
-    constexpr uint32_t SIGN_EXTEND = HALF == 0 ? 0x9180 : 0xb3a2;
-    constexpr uint32_t TWO_TO_120 = 0x7b807b80;
-    uint32_t pair;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(packed), "n"(SIGN_EXTEND));
-    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(pair << 4 & 0x87f087f0), "r"(TWO_TO_120));
-    return pair;
 }
 
 DEVICE_INLINE uint32_t load_acquire(const uint32_t *word) {

@@ -226,6 +226,7 @@ DEVICE_INLINE void prepare(const few_args &args, shared_memory &shared, int warp
     if (warp == REPORTER && elected()) {
         int owners = CEIL_DIV(HIDDEN / DOWN_ROWS - blockIdx.x, gridDim.x); // Workers with columns.
         barrier_init(shared_address(&shared.router_filled), 1);
+        barrier_init(shared_address(&shared.rehearsed), WARP);
         barrier_init(shared_address(&shared.normed_ready), NORM_WARPS * WARP);
         barrier_init(shared_address(&shared.slots_ready), WARP);
         for (uint64_t &done : shared.part_done) {

@@ -56,6 +56,7 @@ struct alignas(128) shared_memory {
     char buffers[WORKERS][2 * HIDDEN * sizeof(bf16)];
     uint64_t filled[WORKERS][MAX_DOWN_STAGES];
     uint64_t router_filled;
+    uint64_t rehearsed;
     uint64_t normed_ready;
     uint64_t slots_ready;
     uint64_t part_done[PARTS];

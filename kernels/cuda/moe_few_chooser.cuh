@@ -126,6 +126,7 @@ struct chooser {
             list_slots(chosen);
         }
         if (!real) {
+            barrier_arrive(shared_address(&shared.rehearsed));
             return;
         }
         float factor = weight_factor(moe.shape, scores, chosen);
@@ -162,6 +163,7 @@ struct chooser {
     // Feeds the ring a line for each token of each slot.
     DEVICE_INLINE void fetch_activations() {
         ring_cursor line;
+        barrier_wait(shared_address(&shared.rehearsed), 0); // The ring replaces the router's rows.
 #pragma unroll 1
         for (int part = 0, slot = 0; part < PARTS; part++) {
             for (int polls = 0; load_acquire(&args.counters->blocks_reported[part]) < gridDim.x;) {

@@ -1,6 +1,6 @@
 // Makes FP8 weights. A warp takes a row, and reads it twice: for its scale, and for its values.
+#include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/ops.cuh"
-#include "kernels/cuda/ptx.cuh"
 
 namespace {
 
@@ -10,11 +10,7 @@ DEVICE_INLINE uint32_t narrow_pair(uint32_t pair, float scale) {
     float2 values = unpack_bf16(pair);
     float low = values.x / scale;
     float high = values.y / scale;
-    uint16_t narrow;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
-        : "=h"(narrow)
-        : "f"(isnan(high) ? 0 : high), "f"(isnan(low) ? 0 : low));
-    return narrow;
+    return narrow_fp8(isnan(low) ? 0 : low, isnan(high) ? 0 : high);
 }
 
 __global__ void __launch_bounds__(BLOCK_ROWS *WARP) quantize(quantize_args args) {

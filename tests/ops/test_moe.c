@@ -139,9 +139,12 @@ static void small_batches_match_float64(void **state) {
     static const int32_t lengths[] = {1, 3, 170};
     enum device_kind kind = check_kind(state);
     check_lengths(kind, SMALL, lengths, COUNT_OF(lengths));
-    if (kind == DEVICE_CUDA) {
-        check_lengths(kind, WIDE, lengths, COUNT_OF(lengths) - 1);
-    }
+    check_lengths(kind, (struct sizes){256, {3, 1, 1, 256, true, 1.0F}}, lengths, 1);
+}
+
+static void small_wide_batch_matches_float64(void **state) {
+    static const int32_t length = 2;
+    check_lengths(check_kind(state), (struct sizes){2304, {3, 1, 1, 1024, true, 1.0F}}, &length, 1);
 }
 
 static void odd_shapes_match_float64(void **state) {
@@ -365,6 +368,7 @@ static void fp8_stays_near_bf16(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         ON_BOTH(small_batches_match_float64),
+        ON_CUDA(small_wide_batch_matches_float64),
         ON_BOTH(small_padding_and_nan_reach_no_other_token),
         ON_BOTH(odd_shapes_match_float64),
         ON_BOTH(close_scores_are_told_apart_and_ties_go_low),
