@@ -9,17 +9,21 @@
 #define RETRY_NS NS_PER_S
 
 enum {
-    MOST_FAILURES = 3
+    MOST_RETRY_DOUBLINGS = 8
 };
 
 static bool same_owner(const struct context *context, const uint8_t owner[OWNER_BYTES]) {
     return memcmp(context->view.name.owner, owner, OWNER_BYTES) == 0;
 }
 
+bool context_name_equal(const struct context_name *a, const struct context_name *b) {
+    return memcmp(a->owner, b->owner, OWNER_BYTES) == 0 && strcmp(a->text, b->text) == 0;
+}
+
 static struct context *find(const struct coordinator *core, const struct context_name *name) {
     struct context *context;
     TAILQ_FOREACH (context, &core->contexts, link) {
-        if (same_owner(context, name->owner) && strcmp(context->view.name.text, name->text) == 0) {
+        if (context_name_equal(&context->view.name, name)) {
             break;
         }
     }
@@ -41,6 +45,11 @@ static struct context *add(struct coordinator *core, const struct context_name *
 
 static void discard(struct coordinator *core, struct context *context) {
     TAILQ_REMOVE(&core->contexts, context, link);
+    for (size_t i = 0; i < context->holder_count; i++) {
+        strays_add(core, context->holders[i],
+                   &context->view.name); // Until it says that it is gone.
+    }
+    strays_mark_deleted(core, &context->view.name);
     struct job *keeper = context->keeper;
     free(context->view.ids);
     free(context->holders);
@@ -100,12 +109,16 @@ static bool same_content(const struct context *context, const struct news *news)
 }
 
 static void hear_kept(struct coordinator *core, struct member *member, const struct news *news) {
+    if (!member->settled && strays_is_deleted(core, member, &news->context.name)) {
+        order_drop(core, member, &news->context.name);
+        return;
+    }
     struct context *context = find(core, &news->context.name);
     if (context == NULL) {
         context = add(core, &news->context.name, news->context.ids, news->context.count,
                       &news->context.salt);
     } else if (!same_content(context, news)) {
-        return; // An older context of that name, on a worker that was away when it was deleted.
+        return; // Another coordinator made one of that name at the same time.
     }
     remove_holder(context, member);
     context->holders =
@@ -124,16 +137,30 @@ void contexts_hear(struct coordinator *core, struct member *member, const struct
         hear_kept(core, member, news);
         return;
     }
+    strays_remove(core, member, &news->context.name);
+    bool displaced = news->kind == NEWS_CONTEXT_DISPLACED;
+    member->crowded = displaced;
     struct context *context = find(core, &news->context.name);
-    if (context != NULL && remove_holder(context, member) && context->holder_count == 0) {
+    if (context != NULL && remove_holder(context, member) && context->holder_count == 0 &&
+        !displaced) {
         discard(core, context);
+    }
+}
+
+// A newcomer may have room for the contexts that nobody else had.
+void contexts_retry(struct coordinator *core) {
+    struct context *context;
+    TAILQ_FOREACH (context, &core->contexts, link) {
+        context->retry_ns = 0;
     }
 }
 
 void contexts_lose(struct coordinator *core, const struct member *member) {
     struct context *context;
     TAILQ_FOREACH (context, &core->contexts, link) {
-        remove_holder(context, member);
+        if (remove_holder(context, member)) {
+            strays_add(core, member, &context->view.name);
+        }
     }
 }
 
@@ -148,9 +175,9 @@ void contexts_end_keeper(struct coordinator *core, const struct job *keeper) {
         return;
     }
     context->keeper = NULL;
-    context->retry_ns = core->now_ns + RETRY_NS;
+    context->retry_ns = core->now_ns + (RETRY_NS << MIN(context->failures, MOST_RETRY_DOUBLINGS));
     context->failures += keeper->failed;
-    if (!context->made || (context->holder_count == 0 && context->failures >= MOST_FAILURES)) {
+    if (!context->made) {
         coordinator_forget_context(core, &keeper->spec.keep);
     }
 }

@@ -29,6 +29,7 @@ void coordinator_destroy(struct coordinator *core) {
     id_map_release(&core->cache.lengths);
     id_map_release(&core->cache.holdings);
     free(core->members);
+    free(core->strays);
     free(core->actions);
     free(core->garbage);
     free(core);
@@ -72,6 +73,7 @@ void coordinator_hear(struct coordinator *core, int64_t now_ns, uint64_t worker,
         break;
     case NEWS_CONTEXT_KEPT:
     case NEWS_CONTEXT_DROPPED:
+    case NEWS_CONTEXT_DISPLACED:
         contexts_hear(core, member, news);
         break;
     default: {

@@ -119,6 +119,11 @@ bool fleet_in_service(const struct coordinator *core) {
 
 void fleet_hear_load(struct coordinator *core, struct member *member,
                      const struct member_load *load) {
+    if (!member->settled) {
+        member->settled = true;
+        strays_remove(core, member, NULL);
+        contexts_retry(core);
+    }
     bool stalled = load->step_age_ns > core->options.stall_ns;
     if (!stalled) {
         member->silent_ns = 0;

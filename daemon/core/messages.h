@@ -78,6 +78,7 @@ enum news_kind {
     NEWS_EVICTED,
     NEWS_CONTEXT_KEPT,
     NEWS_CONTEXT_DROPPED,
+    NEWS_CONTEXT_DISPLACED,
 };
 
 struct news {

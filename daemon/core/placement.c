@@ -10,6 +10,7 @@ enum {
     PULL_COST = 128,
     PULLED_PER_COMPUTED = 16,
     FULL_COST = 1 << 24, // Of a worker whose pages would not hold the prompt now.
+    CROWDED_COST = 1 << 25,
     QUIET_COST = 1 << 26,
     // Sequences that wait on a worker, so that it never idles. The rest wait here, where they can
     // still go to whichever worker has room first.
@@ -105,6 +106,9 @@ static int64_t cost_of(const struct member *member, const struct choice *choice,
     }
     if (decodes) {
         cost += (int64_t)SEQUENCE_COST * count_sequences(member);
+    }
+    if (member->crowded && choice->job->spec.keep.text[0] != '\0') {
+        cost += CROWDED_COST;
     }
     int64_t free_pages = view->hello.pages - view->load.used_pages;
     return cost + (free_pages * view->hello.page_tokens < missing_tokens ? FULL_COST : 0);

@@ -228,7 +228,13 @@ static void hear_ended(struct coordinator *core, struct leg *leg, const struct n
               status != STATUS_OK && status != STATUS_CANCELLED ? status : STATUS_UNAVAILABLE,
               "worker %s: %s", leg->member->address, news->ended.message);
     bool move_refused = choice->stage == STAGE_MOVE_BOOKING && leg == choice->runner;
-    if (cause.status == STATUS_UNAVAILABLE || cause.status == STATUS_ABORTED || move_refused) {
+    bool may_fit_elsewhere = false;
+    if (status == STATUS_RESOURCE_EXHAUSTED && choice->job->spec.keep.text[0] != '\0') {
+        may_fit_elsewhere = !leg->member->crowded && core->member_count > 1;
+        leg->member->crowded = true;
+    }
+    if (cause.status == STATUS_UNAVAILABLE || cause.status == STATUS_ABORTED || move_refused ||
+        may_fit_elsewhere) {
         choice->lead->failed_pulls += status == STATUS_ABORTED;
         retry(core, leg, &cause);
     } else {

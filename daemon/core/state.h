@@ -23,6 +23,8 @@ struct member {
     char *address;
     struct member_view view;
     int64_t silent_ns;
+    bool settled; // It has told us all that it had when it joined.
+    bool crowded; // It had no room for a context, and has dropped none since.
     bool told_alone;
     uint64_t last_turn; // When it was last chosen, to break ties.
 
@@ -100,6 +102,13 @@ struct context {
     int64_t retry_ns;
 };
 
+// A context that a worker may still have, although we no longer count on it.
+struct stray {
+    uint64_t instance;
+    struct context_name name;
+    bool deleted;
+};
+
 struct cache_index {
     struct id_map lengths;  // By page key: which lengths are cached within the next page.
     struct id_map holdings; // By key: who has it.
@@ -125,6 +134,8 @@ struct coordinator {
     struct id_map legs;
     uint64_t last_leg_id;
     TAILQ_HEAD(, context) contexts;
+    struct stray *strays; // Oldest first.
+    size_t stray_count;
     uint64_t migrations;
     uint64_t recoveries;
 
@@ -191,10 +202,22 @@ void sequence_hear(struct coordinator *core, struct leg *leg, const struct news 
 void sequence_resume(struct coordinator *core, struct choice *choice, struct order_source source);
 void sequence_lose(struct coordinator *core, struct leg *leg);
 
+// strays.c
+void strays_add(struct coordinator *core, const struct member *member,
+                const struct context_name *name);
+void strays_mark_deleted(struct coordinator *core, const struct context_name *name);
+bool strays_is_deleted(const struct coordinator *core, const struct member *member,
+                       const struct context_name *name);
+// With a NULL name, all of the member's.
+void strays_remove(struct coordinator *core, const struct member *member,
+                   const struct context_name *name);
+
 // contexts.c
+bool context_name_equal(const struct context_name *a, const struct context_name *b);
 void contexts_begin(struct coordinator *core, struct job *keeper);
 void contexts_end_keeper(struct coordinator *core, const struct job *keeper);
 void contexts_hear(struct coordinator *core, struct member *member, const struct news *news);
+void contexts_retry(struct coordinator *core);
 void contexts_lose(struct coordinator *core, const struct member *member);
 void contexts_tick(struct coordinator *core);
 void contexts_release(struct coordinator *core);

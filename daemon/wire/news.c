@@ -210,6 +210,9 @@ static bool read_event(const Deltad__Worker__Event *event, int32_t vocab, struct
     case DELTAD__WORKER__EVENT__KIND_CONTEXT_DROPPED:
         news->kind = NEWS_CONTEXT_DROPPED;
         return read_name(event->context_dropped, &news->context.name);
+    case DELTAD__WORKER__EVENT__KIND_CONTEXT_DISPLACED:
+        news->kind = NEWS_CONTEXT_DISPLACED;
+        return read_name(event->context_displaced, &news->context.name);
     default:
         return false;
     }
