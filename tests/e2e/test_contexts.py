@@ -130,12 +130,16 @@ def test_a_saved_context_survives_a_full_restart_unless_it_is_damaged(launch, ju
     with refused("FAILED_PRECONDITION", "doc.*weights"):
         other.call("Contexts/Restore", name="doc")
 
-    server = launch.serve(state, "--prefill=0", "--decode=2")
+    # With a prefix cache, a computed copy could stand in for the restored one.
+    server = launch.serve(state, "--prefill=0", "--decode=2", "--no-enable-prefix-caching")
     for bad in (good[:-100], good[:-100] + bytes([good[-100] ^ 1]) + good[-99:]):
         file.write_bytes(bad)
         with refused("DATA_LOSS", "doc"):
             server.call("Contexts/Restore", name="doc")
         assert file.read_bytes() == bad
+    unspoilt = server.generate(token_ids=DOCUMENT, **ASKING)
+    assert unspoilt.usage.cached_tokens == 0
+    assert_as_cold(judge, unspoilt, DOCUMENT, 0)
     file.write_bytes(good)
     assert (listed(server)["doc"].kept, listed(server)["doc"].saved) == (False, True)
     with refused("NOT_FOUND", "restore it first"):
@@ -149,9 +153,12 @@ def test_a_saved_context_survives_a_full_restart_unless_it_is_damaged(launch, ju
     assert not file.exists() and listed(server) == {}
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_context_outlives_its_worker_and_its_coordinator(launch, judge, number):
-    workers = [launch.worker("decode", "--grace-period=1000") for _ in range(2)]
+@pytest.mark.parametrize(
+    ("number", "flags"),
+    [(signal.SIGTERM, []), (signal.SIGTERM, ["--no-enable-prefix-caching"]), (signal.SIGKILL, [])],
+)
+def test_a_context_outlives_its_worker_and_its_coordinator(launch, judge, number, flags):
+    workers = [launch.worker("decode", "--grace-period=1000", *flags) for _ in range(2)]
     maker = launch.serve(workers=workers)
     holder = maker.call("Contexts/Create", name="doc", token_ids=DOCUMENT).worker
     maker.stop()
@@ -163,3 +170,16 @@ def test_a_context_outlives_its_worker_and_its_coordinator(launch, judge, number
     wait_until(lambda: listed(server)["doc"].worker == staying.address, "the new holder")
     assert (server.metric("deltad_transfer_bytes_total") > 0) == (number == signal.SIGTERM)
     ask(judge, server, "doc", DOCUMENT)
+
+
+def test_a_context_deleted_while_its_worker_is_frozen_stays_deleted(launch):
+    worker = launch.worker("both")
+    server = launch.serve("--worker-timeout=3", workers=[worker, launch.worker("prefill")])
+    assert server.call("Contexts/Create", name="doc", text="a").worker == worker.address
+    worker.signal(signal.SIGSTOP)
+    wait_until(lambda: worker.pid not in [each.pid for each in server.workers()], "the time-out")
+    server.call("Contexts/Delete", name="doc")
+    worker.signal(signal.SIGCONT)
+    server.wait_for_workers(2)
+    server.wait_until_idle()
+    assert listed(server) == {}

@@ -162,6 +162,21 @@ static void a_kept_context_outlasts_pressure_until_it_expires(void **state) {
     assert_int_equal(node_kept(script->nodes[1]), 0);
 }
 
+static void a_context_gives_way_to_an_answer_but_not_to_a_prompt(void **state) {
+    struct script *script = *state;
+    struct node_config config = script_config();
+    config.context_tokens = 1024;
+    config.pages = 6;
+    config.reserve_tokens = 1;
+    script_add_worker(script, 1, config);
+    script_end(RUN(1, .tokens = 700, .hold = true, .keep = "a"));
+    assert_string_equal(script_end(RUN(1, .text = 1, .tokens = 800, .max_tokens = 1)), "exhausted");
+    assert_int_equal(node_kept(script->nodes[1]), 1);
+    assert_string_equal(script_end(RUN(1, .text = 1, .tokens = 750, .max_tokens = 50)),
+                        "started(0) tokens(50) length");
+    assert_int_equal(node_kept(script->nodes[1]), 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         SCENARIO(a_repeat_and_a_next_turn_compute_only_what_is_new),
@@ -175,6 +190,7 @@ int main(void) {
         SCENARIO(a_peer_can_pull_it_from_there),
         SCENARIO(a_reload_that_fails_is_computed_again),
         SCENARIO(a_kept_context_outlasts_pressure_until_it_expires),
+        SCENARIO(a_context_gives_way_to_an_answer_but_not_to_a_prompt),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

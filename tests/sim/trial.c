@@ -259,7 +259,9 @@ static bool is_poisoned(const struct client *client) {
 static bool excuse(const struct trial *trial, const struct client *client) {
     enum status status = client->error.status;
     bool poisoned = status == STATUS_INTERNAL && is_poisoned(client);
-    bool crowded_out = status == STATUS_RESOURCE_EXHAUSTED && trial->keeps && !trial->roomy;
+    bool begun = client->ask.choices == 1 && client->history_tokens > client->ask.prompt_tokens;
+    bool crowded_out =
+        status == STATUS_RESOURCE_EXHAUSTED && trial->keeps && !trial->roomy && !begun;
     bool given_up = strstr(client->error.message, "given up") != NULL && trial->fault_count >= 3;
     trial->totals->poisoned += poisoned;
     trial->totals->crowded_out += crowded_out;
@@ -290,7 +292,7 @@ static bool clients_have_ended(const struct trial *trial) {
     return true;
 }
 
-// One may be given up only where kept contexts have crowded a worker.
+// One may be left without a worker only where kept contexts have crowded them.
 static bool contexts_are_held(const struct trial *trial) {
     for (int32_t i = 0; trial->roomy && i < trial->client_count; i++) {
         const struct client *client = trial->clients[i];
@@ -302,7 +304,7 @@ static bool contexts_are_held(const struct trial *trial) {
     return true;
 }
 
-// Contexts are deleted each time, because a worker that was away brings its own back.
+// Contexts are deleted each time, because another coordinator may be keeping one again.
 static bool workers_are_idle(const struct trial *trial) {
     for (int32_t i = 0; i < trial->client_count; i++) {
         if (trial->clients[i]->ask.keeps) {

@@ -130,6 +130,10 @@ static void add_kept(struct outbox *outbox, const struct report *report,
         OUTBOX_ADD(outbox, 0, CONTEXT_DROPPED, context_dropped, &name);
         return;
     }
+    if (report->kind == REPORT_DISPLACED) {
+        OUTBOX_ADD(outbox, 0, CONTEXT_DISPLACED, context_displaced, &name);
+        return;
+    }
     Deltad__Worker__ContextKept kept = DELTAD__WORKER__CONTEXT_KEPT__INIT;
     kept.context = &name;
     kept.n_tokens = given->token_count;
@@ -175,6 +179,7 @@ void outbox_add_report(struct outbox *outbox, const struct report *report,
         break;
     case REPORT_KEPT:
     case REPORT_DROPPED:
+    case REPORT_DISPLACED:
         add_kept(outbox, report, hello);
         break;
     }

@@ -75,6 +75,7 @@ enum report_kind {
     REPORT_EVICTED,
     REPORT_KEPT,
     REPORT_DROPPED,
+    REPORT_DISPLACED,
 };
 
 struct report {

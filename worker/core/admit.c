@@ -264,12 +264,23 @@ static void break_circle(struct scheduler *scheduler) {
     }
 }
 
+// A context can be computed again later; an answer that has begun cannot be taken back.
+static enum verdict admit_or_displace(struct scheduler *scheduler, struct seq *seq) {
+    bool answering = seq->token_count > seq->run->request.prompt_tokens;
+    enum verdict verdict = admit(scheduler, seq);
+    while (verdict == VERDICT_NO_ROOM && answering && !memory_may_return(scheduler) &&
+           kept_displace(scheduler)) {
+        verdict = admit(scheduler, seq);
+    }
+    return verdict;
+}
+
 // Returns whether all of them that could be admitted were.
 static bool admit_in_order(struct scheduler *scheduler, bool owed) {
     struct seq *seq = NULL;
     TAILQ_FOREACH (seq, &scheduler->seqs, link) {
         if (!is_active(seq, STAGE_WAITING) || is_owed(seq) != owed ||
-            admit(scheduler, seq) != VERDICT_NO_ROOM) {
+            admit_or_displace(scheduler, seq) != VERDICT_NO_ROOM) {
             continue;
         }
         if (memory_may_return(scheduler)) {

@@ -1,4 +1,5 @@
-// Kept contexts: named snapshots that stay on the device until they are dropped or expire.
+// Kept contexts: named snapshots that stay on the device until they are dropped, expire, or stand
+// in the way of an answer that has begun.
 #include <stdlib.h>
 
 #include "common/alloc.h"
@@ -41,6 +42,8 @@ void kept_announce(const struct scheduler *scheduler, const struct kept *kept,
 
 static void discard(struct scheduler *scheduler, struct kept *kept) {
     TAILQ_REMOVE(&scheduler->kept, kept, link);
+    kept->replica->snapshot->contexts--;
+    snapshot_publish(scheduler, kept->replica->snapshot);
     replica_leave(scheduler, kept->replica);
     run_release(kept->run);
     free(kept);
@@ -103,6 +106,8 @@ void kept_add(struct scheduler *scheduler, struct run *run, struct replica *repl
         .expires_ns = keep_ns == 0 ? SCHEDULER_NEVER : scheduler->now_ns + keep_ns,
     };
     run->users++;
+    replica->snapshot->contexts++;
+    snapshot_publish(scheduler, replica->snapshot);
     struct kept *replaced = find(scheduler, run->request.keep);
     if (replaced != NULL) {
         // A second attempt at the same context must not look like its deletion.
@@ -113,6 +118,22 @@ void kept_add(struct scheduler *scheduler, struct run *run, struct replica *repl
     }
     TAILQ_INSERT_TAIL(&scheduler->kept, kept, link);
     kept_announce(scheduler, kept, REPORT_KEPT, 0);
+}
+
+bool kept_displace(struct scheduler *scheduler) {
+    struct kept *shortest = TAILQ_FIRST(&scheduler->kept);
+    if (shortest == NULL) {
+        return false;
+    }
+    struct kept *kept = NULL;
+    TAILQ_FOREACH (kept, &scheduler->kept, link) {
+        if (kept->replica->snapshot->tokens < shortest->replica->snapshot->tokens) {
+            shortest = kept;
+        }
+    }
+    kept_announce(scheduler, shortest, REPORT_DISPLACED, 0);
+    discard(scheduler, shortest);
+    return true;
 }
 
 bool scheduler_drop(struct scheduler *scheduler, struct kept_name name) {

@@ -53,18 +53,8 @@ static bool is_prefix(const struct snapshot *snapshot, const struct seq *seq) {
     return memcmp(tail, snapshot->tail, count * sizeof *tail) == 0;
 }
 
-static bool is_visible(const struct scheduler *scheduler, const struct snapshot *snapshot,
-                       const struct seq *seq) {
-    if (scheduler->config.prefix_caching || snapshot->run == seq->run->serial) {
-        return true;
-    }
-    const struct kept *kept = NULL;
-    TAILQ_FOREACH (kept, &scheduler->kept, link) {
-        if (kept->replica->snapshot == snapshot) {
-            break;
-        }
-    }
-    return kept != NULL;
+static bool is_public(const struct scheduler *scheduler, const struct snapshot *snapshot) {
+    return scheduler->config.prefix_caching || snapshot->contexts > 0;
 }
 
 struct snapshot *snapshot_best(const struct scheduler *scheduler, const struct seq *seq,
@@ -76,7 +66,7 @@ struct snapshot *snapshot_best(const struct scheduler *scheduler, const struct s
         bool coming = filling && snapshot->replicas[TIER_DEVICE].state == REPLICA_FILLING;
         if (snapshot->tokens <= most && (best == NULL || snapshot->tokens > best->tokens) &&
             (coming || is_ready(snapshot)) && is_prefix(snapshot, seq) &&
-            is_visible(scheduler, snapshot, seq)) {
+            (is_public(scheduler, snapshot) || snapshot->run == seq->run->serial)) {
             best = snapshot;
         }
     }
@@ -131,17 +121,18 @@ void snapshot_announce(const struct scheduler *scheduler, const struct snapshot 
                      (struct report){.kind = kind, .to.session = session, .cached = &cached});
 }
 
+void snapshot_publish(const struct scheduler *scheduler, struct snapshot *snapshot) {
+    bool usable = is_ready(snapshot) && is_public(scheduler, snapshot);
+    if (usable != snapshot->announced) {
+        snapshot->announced = usable;
+        snapshot_announce(scheduler, snapshot, usable ? REPORT_CACHED : REPORT_EVICTED, 0);
+    }
+}
+
 static void set_state(struct scheduler *scheduler, struct replica *replica,
                       enum replica_state state) {
-    struct snapshot *snapshot = replica->snapshot;
     replica->state = state;
-    if (snapshot->announced && !is_ready(snapshot)) {
-        snapshot->announced = false;
-        snapshot_announce(scheduler, snapshot, REPORT_EVICTED, 0);
-    } else if (!snapshot->announced && is_ready(snapshot) && scheduler->config.prefix_caching) {
-        snapshot->announced = true;
-        snapshot_announce(scheduler, snapshot, REPORT_CACHED, 0);
-    }
+    snapshot_publish(scheduler, replica->snapshot);
 }
 
 static void apply(struct scheduler *scheduler, const struct replica *replica,

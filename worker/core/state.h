@@ -45,6 +45,7 @@ struct snapshot {
     struct prefix_key *page_keys;
     int32_t tail[PAGE_TOKENS]; // The tokens after its whole pages.
     uint64_t run;              // With prefix caching off, the one run that may use it.
+    int32_t contexts;          // The kept ones that it serves.
     double rank;
     bool announced;
     struct replica replicas[TIER_COUNT];
@@ -263,6 +264,8 @@ struct snapshot *snapshot_of(struct scheduler *scheduler, const struct seq *seq)
 void snapshot_touch(struct scheduler *scheduler, struct snapshot *snapshot);
 void snapshot_announce(const struct scheduler *scheduler, const struct snapshot *snapshot,
                        enum report_kind kind, uint64_t session);
+// Tells the coordinators if it has begun or ceased to be of use to their requests.
+void snapshot_publish(const struct scheduler *scheduler, struct snapshot *snapshot);
 // Takes holds of its own on the slot and the pages. It starts filling, with one user.
 void replica_fill(struct scheduler *scheduler, struct replica *replica, int32_t slot,
                   const int32_t *pages);
@@ -303,4 +306,6 @@ enum status kept_check(const struct scheduler *scheduler, const struct run_reque
 void kept_add(struct scheduler *scheduler, struct run *run, struct replica *replica);
 void kept_announce(const struct scheduler *scheduler, const struct kept *kept,
                    enum report_kind kind, uint64_t session);
+// Turns the shortest context into ordinary cache. False if there is none.
+bool kept_displace(struct scheduler *scheduler);
 int64_t kept_advance(struct scheduler *scheduler);
