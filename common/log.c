@@ -2,7 +2,10 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 #include <time.h>
+
+#include "common/arith.h"
 
 enum {
     MESSAGE_BYTES = 1024,
@@ -23,16 +26,34 @@ void log_configure(const char *source, enum log_level least, enum log_format for
     settings.format = format;
 }
 
+size_t log_unicode_break(const char *text, size_t bytes, unsigned *code) {
+    static const struct {
+        const char *text;
+        unsigned code;
+    } breaks[] = {{"\xc2\x85", 0x85}, {"\xe2\x80\xa8", 0x2028}, {"\xe2\x80\xa9", 0x2029}};
+    for (size_t i = 0; i < COUNT_OF(breaks); i++) {
+        size_t length = strlen(breaks[i].text);
+        if (length <= bytes && memcmp(text, breaks[i].text, length) == 0) {
+            *code = breaks[i].code;
+            return length;
+        }
+    }
+    return 0;
+}
+
 // JSON lines stay ASCII, so that they parse whatever bytes a message holds.
 static void escape(const char *text, char *out) {
-    for (; *text != '\0'; text++) {
-        unsigned char byte = *text;
-        int json_special = byte == '"' || byte == '\\' || byte > 0x7f;
-        if (byte < ' ' || byte == 0x7f || (settings.format == LOG_JSON && json_special)) {
-            out += sprintf(out, "\\u%04x", byte);
+    for (const char *end = text + strlen(text); text < end;) {
+        unsigned code = (unsigned char)*text;
+        size_t break_bytes = log_unicode_break(text, end - text, &code);
+        int json_special = code == '"' || code == '\\' || code > 0x7f;
+        if (break_bytes > 0 || code < ' ' || code == 0x7f ||
+            (settings.format == LOG_JSON && json_special)) {
+            out += sprintf(out, "\\u%04x", code);
         } else {
             *out++ = *text;
         }
+        text += MAX(break_bytes, 1);
     }
     *out = '\0';
 }

@@ -2,6 +2,8 @@
 // argument can forge a line. Never pass a prompt or a key.
 #pragma once
 
+#include <stddef.h>
+
 enum log_level {
     LOG_DEBUG,
     LOG_INFO,
@@ -23,3 +25,7 @@ __attribute__((format(printf, 2, 3))) void log_write(enum log_level level, const
 #define log_info(...) log_write(LOG_INFO, __VA_ARGS__)
 #define log_warning(...) log_write(LOG_WARNING, __VA_ARGS__)
 #define log_error(...) log_write(LOG_ERROR, __VA_ARGS__)
+
+// Python's splitlines also ends a line at U+0085, U+2028 and U+2029. If `text` begins
+// with one, this gives its code and returns its length. Otherwise it returns 0.
+size_t log_unicode_break(const char *text, size_t bytes, unsigned *code);

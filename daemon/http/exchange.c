@@ -12,6 +12,7 @@
 
 #include "common/alloc.h"
 #include "common/limits.h"
+#include "common/log.h"
 #include "daemon/http/errors.h"
 
 enum {
@@ -293,7 +294,9 @@ void exchange_fail(struct exchange *exchange, unsigned code, const struct error 
         exchange_reply(exchange, code, "application/json", &body);
         return;
     }
-    evbuffer_add_printf(exchange->events, "data: %s\n\n", body.data);
+    exchange_send(exchange, text_of("data: "));
+    exchange_send(exchange, text_view(&body));
+    exchange_send(exchange, text_of("\n\n"));
     text_release(&body);
     exchange_end_stream(exchange);
 }
@@ -323,8 +326,20 @@ void exchange_begin_stream(struct exchange *exchange) {
     set_response(exchange, MHD_HTTP_OK, "text/event-stream; charset=utf-8", response);
 }
 
+// Unicode's line breaks can only be inside JSON strings, where an escape means the same.
 void exchange_send(struct exchange *exchange, struct text_span text) {
-    evbuffer_add(exchange->events, text.data, text.bytes);
+    size_t start = 0;
+    for (size_t at = 0; at < text.bytes; at++) {
+        unsigned code = 0;
+        size_t bytes =
+            isascii(text.data[at]) ? 0 : log_unicode_break(text.data + at, text.bytes - at, &code);
+        if (bytes > 0) {
+            evbuffer_add(exchange->events, text.data + start, at - start);
+            evbuffer_add_printf(exchange->events, "\\u%04x", code);
+            start = at + bytes;
+        }
+    }
+    evbuffer_add(exchange->events, text.data + start, text.bytes - start);
     if (exchange->streaming) {
         resume(exchange);
     }
