@@ -8,6 +8,7 @@
 
 struct request_choice {
     struct answer *answer; // NULL if no text is wanted.
+    bool has_call;
     bool finished;
 };
 
@@ -27,6 +28,7 @@ struct request {
     struct job_draft draft;
     struct text_span *stops;
     struct answer_options answer_options;
+    json_t *required_names; // The tools, if one of them must be called.
     bool skip_text;
     struct request_choice *choices;
     struct error refusal;
@@ -48,6 +50,7 @@ static void destroy(struct request *request) {
     for (size_t i = 0; i < request->answer_options.stop_count; i++) {
         free((char *)request->stops[i].data);
     }
+    json_decref(request->required_names);
     free(request->stops);
     free(request->choices);
     free(request->prompt);
@@ -126,6 +129,9 @@ static void prepare(void *argument) {
                       error) != STATUS_OK ||
         draft_finish(&request->draft, tokens, request->max_model_len, error) != STATUS_OK) {
         return;
+    }
+    if (request->prompt->chat.tool_choice == TOOL_CHOICE_REQUIRED) {
+        request->required_names = chat_tool_names(&request->prompt->chat);
     }
     options->forced = tokens->ids + tokens->count - options->opening.forced_tokens;
     request->unfinished = request->draft.spec.choice_count;
@@ -264,8 +270,26 @@ static void finish(struct request *request, struct request_output output) {
     request->handlers->on_output(request->context, &output);
 }
 
+// The prompt only opens the call, so the model may still name another function, or none.
+static bool defies_tool_choice(struct request *request, const struct request_output *output) {
+    struct request_choice *choice = &request->choices[output->choice];
+    struct text_span name = output->delta.call_name;
+    choice->has_call |= name.bytes > 0;
+    return request->required_names != NULL &&
+           (name.bytes > 0 ? !json_object_getn(request->required_names, name.data, name.bytes)
+                           : output->finish == FINISH_STOP && !choice->has_call);
+}
+
 static void emit(struct request *request, struct request_output output) {
     if (request->ended) {
+        return;
+    }
+    if (defies_tool_choice(request, &output)) {
+        struct error cause;
+        error_set(&cause, STATUS_INTERNAL,
+                  "tool_choice is \"required\", but the model did not keep to the functions in "
+                  "tools; try again, or name one in tool_choice");
+        fail(request, &cause);
         return;
     }
     if (output.finish != FINISH_NOT_YET) {

@@ -5,7 +5,6 @@
 #include "common/alloc.h"
 #include "common/arith.h"
 #include "common/limits.h"
-#include "daemon/text/json.h"
 #include "daemon/text/utf8.h"
 
 enum {
@@ -162,6 +161,19 @@ static enum status check_messages(const struct chat *chat, struct error *error) 
 static struct text_span tool_name(const json_t *tools, size_t index) {
     json_t *function = json_object_get(json_array_get(tools, index), "function");
     return json_text(json_object_get(function, "name"));
+}
+
+json_t *chat_tool_names(const struct chat *chat) {
+    json_t *names = json_object();
+    json_t *tools = NULL;
+    struct error never;
+    json_parse(chat->tools_json, &tools, &never);
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        struct text_span name = tool_name(tools, i);
+        json_object_setn_nocheck(names, name.data, name.bytes, json_null());
+    }
+    json_decref(tools);
+    return names;
 }
 
 static enum status check_tools(const struct chat *chat, const json_t *tools, struct error *error) {

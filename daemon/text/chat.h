@@ -2,6 +2,7 @@
 // control token.
 #pragma once
 
+#include "daemon/text/json.h"
 #include "daemon/text/tokenizer.h"
 
 #define CHAT_CALL_PREFIX "functions."
@@ -55,6 +56,9 @@ struct chat_opening {
 enum status chat_render(const struct tokenizer *tokenizer, const struct chat *chat,
                         size_t max_tokens, struct token_list *tokens, struct chat_opening *opening,
                         struct error *error);
+
+// A new object whose keys are the tools' names, for a chat that chat_render has accepted.
+json_t *chat_tool_names(const struct chat *chat);
 
 // The id that the model knows a call by; it is also the only place where the name appears.
 void chat_write_call_id(struct text_buffer *out, struct text_span name, size_t number);

@@ -4,9 +4,10 @@ import json
 import math
 
 import jinja2
+import openai
 import pytest
 import tiktoken
-from client import STOP, TOOL_CALLS
+from client import STOP, TOOL_CALLS, refused
 from web import post, sdk_for
 
 ASK = [{"role": "user", "content": "Go"}]
@@ -139,6 +140,35 @@ def test_tool_choice_forces_a_call(scripted, sdk, choice, forced, said):
     assert (answer.joined("tool_calls")[0].name, answer.finish_reason) == ("put", TOOL_CALLS)
     for _ in range(3):
         assert prompt_seen(scripted).endswith(f"assistant<|im_middle|>{SECTION}{CALL}{forced}")
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        ["functions.other:0", ARGUMENTS, "{}", CALL_END],
+        ["functions.get:0", ARGUMENTS, "{}", CALL_END, CALL, "other", ARGUMENTS, "{}", CALL_END],
+        [SECTION_END, "No"],
+        [],
+    ],
+)
+def test_a_required_call_is_to_a_declared_function_or_an_error(scripted, sdk, said):
+    scripted.worker.say(*said)
+    options = {"model": "test", "messages": ASK, "tools": TOOLS, "tool_choice": "required"}
+    with pytest.raises(openai.InternalServerError, match="did not keep to the functions"):
+        sdk.chat.completions.create(**options)
+    with pytest.raises(openai.APIError, match="did not keep to the functions"):
+        for chunk in sdk.chat.completions.create(**options, stream=True):
+            assert "other" not in chunk.model_dump_json()
+    with refused("INTERNAL", "did not keep to the functions"):
+        scripted.generate(
+            messages=ASK, tools=[{"name": "get"}, {"name": "put"}], tool_choice="required"
+        )
+
+
+def test_a_named_function_is_the_only_one_called(scripted, sdk):
+    scripted.worker.say("{}", CALL_END, CALL, "functions.get:1", ARGUMENTS, "{}", CALL_END)
+    named = {"type": "function", "function": {"name": "put"}}
+    assert chat(sdk, tools=TOOLS, tool_choice=named)[1] == [("functions.put:0", "put", "{}")]
 
 
 def test_foreign_call_ids_are_rewritten_in_calls_and_results(scripted, sdk):
