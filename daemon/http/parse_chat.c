@@ -60,8 +60,11 @@ static void parse_message(struct fields *fields, const json_t *given,
     if (!json_is_object(given)) {
         fields_fail(fields, "must be an object");
     }
-    if (json_given(given, "function_call") || json_given(given, "audio")) {
-        fields_fail(fields, "function_call and audio are not supported; calls go in tool_calls");
+    if (json_given(given, "function_call")) {
+        fields_fail(fields, "function_call is not supported; calls go in tool_calls");
+    }
+    if (json_given(given, "audio") || json_array_size(json_given(given, "images")) > 0) {
+        fields_fail(fields, "audio and images are not supported: the model reads only text");
     }
     message->role = member_text(fields, given, "role");
     message->name = member_text(fields, given, "name");
@@ -100,12 +103,14 @@ static void parse_messages(struct fields *fields, struct chat *chat) {
 
 static void parse_tools(struct fields *fields, struct chat *chat) {
     json_t *tools = fields_get(fields, "tools");
-    for (size_t i = 0; i < json_array_size(tools); i++) {
-        json_t *function = json_object_get(json_array_get(tools, i), "function");
-        if (json_is_true(json_object_get(function, "strict"))) {
+    // `strict` promises arguments that fit the schema. With no call, that is kept.
+    for (size_t i = 0; chat->tool_choice != TOOL_CHOICE_NONE && i < json_array_size(tools); i++) {
+        json_t *tool = json_array_get(tools, i);
+        json_t *strict = json_given(json_object_get(tool, "function"), "strict");
+        if (fields_flag_of(fields, strict ? strict : json_given(tool, "strict"), "strict")) {
             fields_fail(fields,
                         "tools[%zu].function.strict is not supported: deltad does not hold the "
-                        "arguments to the schema; set it to false",
+                        "arguments to the schema; set it to false, and check them yourself",
                         i);
         }
     }
@@ -148,8 +153,8 @@ static enum chat_ending parse_ending(struct fields *fields) {
 struct prompt parse_chat(struct fields *fields) {
     struct prompt prompt = {.kind = PROMPT_CHAT};
     parse_messages(fields, &prompt.chat);
-    parse_tools(fields, &prompt.chat);
     parse_tool_choice(fields, &prompt.chat);
+    parse_tools(fields, &prompt.chat);
     prompt.chat.ending = parse_ending(fields);
     return prompt;
 }

@@ -141,6 +141,19 @@ def test_a_body_as_people_send_it_gives_the_clean_result(cluster):
     assert 'unknown field "new_thing"' in cluster.log
 
 
+def test_the_sdks_strict_tool_passes_where_strict_promises_nothing(sdk):
+    class Weather(openai.BaseModel):
+        city: str
+
+    tool = openai.pydantic_function_tool(Weather)
+    options = {"model": "test", "messages": HELLO, "tools": [tool], "max_tokens": 1}
+    with pytest.raises(openai.BadRequestError, match="strict .* set it to false"):
+        sdk.chat.completions.create(**options)
+    assert sdk.chat.completions.create(**options, tool_choice="none").choices
+    tool["function"]["strict"] = False
+    assert sdk.chat.completions.create(**options).choices
+
+
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 
 
@@ -151,6 +164,11 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"guided_json": {}}, "guided_json is not supported"),
         ({"messages": IMAGE}, r'messages\[0\]: .*"image_url" is not supported'),
         ({"tools": [{"function": {"name": "f", "strict": True}}]}, "strict is not supported"),
+        ({"tools": [{"function": {"name": "f", "strict": 1}}]}, "strict is not supported"),
+        ({"tools": [{"function": {"name": "f"}, "strict": True}]}, "strict is not supported"),
+        ({"messages": [{"role": "user", "images": ["AAAA"]}]}, "images are not supported"),
+        ({"system": "Be brief."}, "system is not supported"),
+        ({"stop_sequences": ["a"]}, "stop_sequences is not supported"),
         ({"best_of": 2}, "best_of"),
         ({"echo": True}, "echo"),
         ({"messages": []}, "messages"),
