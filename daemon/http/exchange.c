@@ -18,6 +18,8 @@
 enum {
     STREAM_BLOCK_BYTES = 1024, // Only HTTP/1.0 replies pass through this block.
     REQUEST_ID_BYTES = 16,
+    // Each connection may have this much, so that a few stalled uploads cannot shut out all others.
+    SMALL_BODY_BYTES = LIMIT_UPLOADING_BYTES / LIMIT_HTTP_CONNECTIONS,
 };
 
 struct exchange {
@@ -157,7 +159,8 @@ static enum MHD_Result take_upload(struct exchange *exchange, struct text_span p
     }
     if (exchange->received_bytes > LIMIT_MESSAGE_BYTES) {
         refuse_long_body(exchange);
-    } else if (server->uploading_bytes + part.bytes > LIMIT_UPLOADING_BYTES) {
+    } else if (exchange->received_bytes > SMALL_BODY_BYTES &&
+               server->uploading_bytes + part.bytes > LIMIT_UPLOADING_BYTES) {
         struct error error;
         error_set(&error, STATUS_RESOURCE_EXHAUSTED,
                   "the bodies being uploaded are past the limit of %d bytes in all; try again",
@@ -249,8 +252,15 @@ const char *exchange_id(const struct exchange *exchange) {
     return exchange->id.data;
 }
 
-bool exchange_is_surplus(const struct exchange *exchange) {
-    return exchange->server->connection_count > LIMIT_HTTP_CONNECTIONS;
+enum status exchange_check_room(const struct exchange *exchange, struct error *error) {
+    const struct http_server *server = exchange->server;
+    if (server->connection_count > server->connection_limit) {
+        return error_set(
+            error, STATUS_UNAVAILABLE, "the server is past its limit of %zu connections%s",
+            server->connection_limit,
+            server->connection_limit < LIMIT_HTTP_CONNECTIONS ? ", half of its `ulimit -n`" : "");
+    }
+    return STATUS_OK;
 }
 
 struct text_buffer exchange_take_body(struct exchange *exchange) {

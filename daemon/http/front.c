@@ -7,7 +7,6 @@
 
 #include "common/alloc.h"
 #include "common/arith.h"
-#include "common/limits.h"
 #include "daemon/http/routes.h"
 
 enum {
@@ -173,9 +172,7 @@ static void on_headers(void *context, struct exchange *exchange) {
     }
     const char *encoding = exchange_header(exchange, "Content-Encoding");
     struct error error;
-    if (exchange_is_surplus(exchange)) {
-        error_set(&error, STATUS_UNAVAILABLE, "the server is past its limit of %d connections",
-                  LIMIT_HTTP_CONNECTIONS);
+    if (exchange_check_room(exchange, &error) != STATUS_OK) {
         exchange_fail(exchange, 0, &error);
     } else if (encoding && strcasecmp(encoding, "identity") != 0) {
         error_set(&error, STATUS_UNIMPLEMENTED,

@@ -5,10 +5,12 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "common/address.h"
 #include "common/alloc.h"
+#include "common/arith.h"
 #include "common/clock.h"
 #include "common/limits.h"
 #include "daemon/text/file.h"
@@ -122,9 +124,13 @@ static enum status start_library(struct http_server *server, const char *address
     if (listen_on(address, &listener, &server->address, error) != STATUS_OK) {
         return error->status;
     }
+    // With no descriptor left, nothing could be accepted: no probe, and no gRPC client.
+    struct rlimit files;
+    getrlimit(RLIMIT_NOFILE, &files);
+    server->connection_limit = MIN(files.rlim_cur / 2, LIMIT_HTTP_CONNECTIONS);
     struct MHD_OptionItem options[] = {
         {MHD_OPTION_LISTEN_SOCKET, listener, NULL},
-        {MHD_OPTION_CONNECTION_LIMIT, LIMIT_HTTP_CONNECTIONS + SPARE_CONNECTIONS, NULL},
+        {MHD_OPTION_CONNECTION_LIMIT, (intptr_t)server->connection_limit + SPARE_CONNECTIONS, NULL},
         {MHD_OPTION_CONNECTION_TIMEOUT, IDLE_TIMEOUT_S, NULL},
         {MHD_OPTION_NOTIFY_COMPLETED, (intptr_t)exchange_complete, server},
         {MHD_OPTION_NOTIFY_CONNECTION, (intptr_t)count_connection, server},

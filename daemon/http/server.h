@@ -30,8 +30,8 @@ const char *exchange_header(const struct exchange *exchange, const char *name); 
 // The client's X-Request-Id if it is fit to repeat, or else a new one. The reply carries it.
 const char *exchange_id(const struct exchange *exchange);
 
-// Whether the server has more than LIMIT_HTTP_CONNECTIONS, and should only answer probes.
-bool exchange_is_surplus(const struct exchange *exchange);
+// Fails while the server has too many connections, and should only answer probes.
+enum status exchange_check_room(const struct exchange *exchange, struct error *error);
 
 struct text_buffer exchange_take_body(struct exchange *exchange);
 

@@ -16,6 +16,7 @@ struct http_server {
     struct event *due;   // Its next time-out has come.
     char *address;
     size_t connection_count;
+    size_t connection_limit;
     size_t uploading_bytes;
     size_t lingering_count;
     LIST_HEAD(, exchange) exchanges;

@@ -1,11 +1,14 @@
 """The HTTP server, as clients that are slow, large or gone meet it."""
 
 import json
+import resource
 import socket
 import ssl
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
 
 import openai
 import pytest
@@ -43,6 +46,54 @@ def test_a_client_that_sends_it_anyway_learns_the_limit(scripted, chunked):
     body = bytes(BODY_LIMIT + 1)
     status, reply = send(scripted, "POST", "/tokenize", iter([body]) if chunked else body)
     assert status == 413 and str(BODY_LIMIT) in reply["error"]["message"]
+
+
+def test_stalled_uploads_shut_out_only_large_bodies(scripted):
+    def status_of(padding: int):
+        status, reply = send(scripted, "POST", "/tokenize", b'{"prompt":"a"}' + b" " * padding)
+        assert status == 200 or f"limit of {1 << 30} bytes" in reply["error"]["message"]
+        return status
+
+    with ExitStack() as stack:
+        for _ in range(16):
+            connection = stack.enter_context(connect(scripted))
+            connection.sendall(HEAD + b"Transfer-Encoding: chunked\r\n\r\n%x\r\n" % BODY_LIMIT)
+            connection.sendall(bytes(BODY_LIMIT))
+        # A large body sent any sooner could take the room of the uploads' last bytes.
+        wait_until(lambda: unread_bytes(scripted) == 0, "the server to read the uploads")
+        assert (status_of(100_000), status_of(60_000)) == (429, 200)
+    wait_until(lambda: status_of(100_000) == 200, "the budget to be free again")
+
+
+def unread_bytes(server) -> int:
+    """In the kernel's queues, on either side of the server's HTTP connections."""
+    port = f":{int(server.http.rsplit(':', 1)[1]):04X}"
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+    queues = [row[4] for row in rows if row[1].endswith(port) or row[2].endswith(port)]
+    return sum(int(size, 16) for queue in queues for size in queue.split(":"))
+
+
+def test_past_the_connection_limit_only_probes_are_answered(launch):
+    def allow_few_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400))
+
+    server = launch.serve("--prefill=0", preexec_fn=allow_few_files)
+    with ExitStack() as stack:
+        for _ in range(200):
+            stack.enter_context(connect(server))
+        status, reply = send(server, "GET", "/v1/models")
+        assert status == 503 and "limit of 200 connections" in reply["error"]["message"]
+        assert send(server, "GET", "/health")[0] == 200 and server.is_serving()
+    wait_until(lambda: send(server, "GET", "/v1/models")[0] == 200, "room for a connection")
+
+
+def test_a_reply_too_large_to_gather_is_refused_and_its_work_cancelled(scripted):
+    body = {"prompt": "the state " * 500_000, "echo": True, "n": 128}
+    status, reply = send(scripted, "POST", "/v1/completions", body, {"X-Request-Id": "large"})
+    assert status == 400 and f"limit of {512 << 20} bytes" in reply["error"]["message"]
+    scripted.wait_for_log("request large cancelled")
+    scripted.worker.say("a")
+    post(scripted, "/v1/completions", prompt="a")  # The worker has now seen all that came before.
 
 
 def test_a_compressed_body_is_refused_by_name(scripted):

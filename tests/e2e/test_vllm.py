@@ -71,6 +71,21 @@ def test_a_hang_up_cancels_the_work(scripted):
     scripted.worker.wait_for_cancel(run)
 
 
+def test_a_slow_reader_is_cut_off_and_delays_nobody(scripted):
+    worker = scripted.worker
+    slow = generate(scripted, stream=True, logprobs=0)
+    sequence = worker.next_run().sequences[0].id
+    worker.say("fine")
+    batches = 0
+    while sequence not in worker.cancelled:
+        assert (batches := batches + 1) < 200
+        worker.emit(sequence, [5] * 4000)
+        assert scripted.generate(text="a").text == "fine"
+    with pytest.raises(grpc.RpcError, match="4194304 bytes unread") as refusal:
+        list(slow)
+    assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
 def test_abort_ends_only_the_callers_own_request(build, model, launch):
     worker = ScriptedWorker(build, model)
     server = launch.serve("--api-key=ann", "--api-key=bob", workers=[worker])
