@@ -138,6 +138,7 @@ static void prepare(void *argument) {
     request->choices = alloc_array(request->unfinished, sizeof *request->choices);
     for (int32_t i = 0; !request->skip_text && i < request->unfinished; i++) {
         request->choices[i].answer = answer_new(tokenizer, options);
+        options->sibling = request->choices[0].answer;
     }
 }
 
@@ -221,7 +222,7 @@ static enum status begin(struct request *request, const struct request_spec *spe
     request->prompt = prompt_copy(&spec->prompt, &bytes);
     bytes += request->tokens.count * sizeof *request->tokens.ids;
     for (size_t i = 0; i < spec->stop_count; i++) {
-        bytes += spec->stops[i].bytes * spec->choice_count;
+        bytes += spec->stops[i].bytes;
     }
     return service_offload(service, bytes, prepare, on_prepared, request, error);
 }
@@ -238,6 +239,7 @@ struct request *request_start(struct service *service, const struct request_spec
     struct error refusal;
     if (begin(request, spec, &refusal) != STATUS_OK) {
         request->refusal = refusal;
+        token_list_release(&request->tokens); // A batch may have a context's ids a thousand times.
         mailbox_post(service->mailbox, on_prepared, request);
     }
     return request;

@@ -199,7 +199,11 @@ struct answer *answer_new(const struct tokenizer *tokenizer, const struct answer
     answer->options.stops = NULL;
     answer->options.forced = NULL;
     answer->stop_index = -1;
-    stops_init(&answer->stops, options->stops, options->stop_count, options->include_stop);
+    if (options->sibling) {
+        stops_share(&answer->stops, &options->sibling->stops);
+    } else {
+        stops_init(&answer->stops, options->stops, options->stop_count, options->include_stop);
+    }
     for (size_t i = 0; i < options->opening.forced_tokens; i++) {
         take_token(answer, options->forced[i]);
     }

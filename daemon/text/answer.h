@@ -13,8 +13,9 @@ struct answer_options {
     bool keep_special; // Shows special tokens as their text.
     size_t min_tokens; // No stop string ends the answer within this many tokens.
     bool single_call;  // Ends the answer with its first tool call; set it for TOOL_CHOICE_NAMED.
-    struct chat_opening opening; // Zero for a raw prompt.
-    const int32_t *forced;       // The prompt's last opening.forced_tokens ids.
+    const struct answer *sibling; // If set, a new answer with the same stops, whose copy is used.
+    struct chat_opening opening;  // Zero for a raw prompt.
+    const int32_t *forced;        // The prompt's last opening.forced_tokens ids.
 };
 
 // Spans last until the next call on the answer. A delta has text or a part of a call, or neither.

@@ -192,6 +192,11 @@ static enum status check_tools(const struct chat *chat, const json_t *tools, str
             return error_set(error, STATUS_INVALID_ARGUMENT,
                              "tools[%zu] must have the type \"function\" and a function.name", i);
         }
+        if (tool_name(tools, i).bytes > LIMIT_TOOL_NAME_BYTES) {
+            return error_set(error, STATUS_INVALID_ARGUMENT,
+                             "tools[%zu].function.name is past the limit of %d bytes", i,
+                             LIMIT_TOOL_NAME_BYTES);
+        }
         declared |= text_equal(tool_name(tools, i), chat->tool_name);
     }
     if (chat->tool_choice == TOOL_CHOICE_NAMED && !declared) {

@@ -36,8 +36,17 @@ void stops_init(struct stops *stops, const struct text_span *strings, size_t cou
     }
 }
 
+void stops_share(struct stops *stops, const struct stops *first) {
+    *stops = (struct stops){
+        .strings = alloc_copy(first->strings, first->count, sizeof *first->strings),
+        .count = first->count,
+        .include_stop = first->include_stop,
+        .is_shared = true,
+    };
+}
+
 void stops_release(struct stops *stops) {
-    for (size_t i = 0; i < stops->count; i++) {
+    for (size_t i = 0; !stops->is_shared && i < stops->count; i++) {
         free(stops->strings[i].text);
         free(stops->strings[i].borders);
     }

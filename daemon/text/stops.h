@@ -9,12 +9,17 @@ struct stops {
     struct stop_string *strings;
     size_t count;
     bool include_stop;
+    bool is_shared;
     struct text_buffer held;
 };
 
 // Copies the strings, which are not empty and are shorter than 64 KiB.
 void stops_init(struct stops *stops, const struct text_span *strings, size_t count,
                 bool include_stop);
+
+// Uses the strings and tables of `first`, which has seen no text yet, for as long as that lasts.
+void stops_share(struct stops *stops, const struct stops *first);
+
 void stops_release(struct stops *stops);
 
 // Appends to `out` what is safe to show, and returns the index of the string that ends first (of

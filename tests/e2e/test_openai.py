@@ -169,6 +169,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"messages": [{"role": "user", "images": ["AAAA"]}]}, "images are not supported"),
         ({"system": "Be brief."}, "system is not supported"),
         ({"stop_sequences": ["a"]}, "stop_sequences is not supported"),
+        ({"tools": [{"function": {"name": "f" * 1025}}]}, "name is past the limit of 1024"),
         ({"best_of": 2}, "best_of"),
         ({"echo": True}, "echo"),
         ({"messages": []}, "messages"),

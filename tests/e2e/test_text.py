@@ -60,6 +60,16 @@ def test_a_stop_string_across_tokens(scripted, sdk, said, shown):
     assert choice.get("stop_reason") == ("END" if said != shown else None)
 
 
+def test_each_choice_has_its_own_place_in_a_stop_string(scripted, sdk):
+    worker = scripted.worker
+    stream = sdk.completions.create(model="test", prompt="a", n=2, stop="END", stream=True)
+    first, second = (sequence.id for sequence in worker.next_run().sequences)
+    for sequence, said in [(first, "aEN"), (second, "DbE"), (first, "D"), (second, "ND")]:
+        worker.emit(sequence, worker.vocabulary.spell(said))
+    parts = [chunk.choices[0] for chunk in stream]
+    assert ["".join(part.text for part in parts if part.index == i) for i in (0, 1)] == ["a", "Db"]
+
+
 def test_two_long_calls_on_both_fronts(scripted, sdk):
     arguments = json.dumps({"text": 'EN 삼🙂 "\\\n' * 1200}, ensure_ascii=False)
     calls = [("functions.get:0", "get", arguments), ("functions.put:1", "put", arguments)]
