@@ -132,9 +132,16 @@ enum status service_check_ready(const struct service *service, struct error *err
     return STATUS_OK;
 }
 
+// A model is often named by its folder, which a shell completes with a slash.
+static struct text_span without_last_slash(struct text_span name) {
+    name.bytes -= name.bytes > 1 && name.data[name.bytes - 1] == '/';
+    return name;
+}
+
 enum status service_check_model(const struct service *service, struct text_span name,
                                 struct error *error) {
-    if (name.bytes > 0 && !text_is(name, service->options.model_name)) {
+    struct text_span served = without_last_slash(text_of(service->options.model_name));
+    if (name.bytes > 0 && !text_equal(without_last_slash(name), served)) {
         return error_set(error, STATUS_NOT_FOUND,
                          "that model does not exist here; the served model is '%s'",
                          service->options.model_name);

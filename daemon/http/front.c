@@ -73,10 +73,12 @@ static void route_models(const struct visit *visit) {
 
 static void route_model(const struct visit *visit) {
     // A model may be named by its folder, whose first slash the path has lost.
-    struct text_span served = text_of(service_info(visit->service).model_name);
+    bool is_rooted = service_info(visit->service).model_name[0] == '/';
+    char *name = alloc_printf("%s%s", is_rooted ? "/" : "", visit->name);
     struct error error;
-    if (!text_is(text_without_prefix(served, "/"), visit->name) &&
-        service_check_model(visit->service, text_of(visit->name), &error) != STATUS_OK) {
+    enum status status = service_check_model(visit->service, text_of(name), &error);
+    free(name);
+    if (status != STATUS_OK) {
         exchange_fail(visit->exchange, 0, &error);
         return;
     }

@@ -25,6 +25,13 @@ def test_the_model_is_listed(sdk):
         sdk.models.retrieve("other")
 
 
+def test_a_folders_last_slash_is_no_part_of_the_models_name(launch, model):
+    with sdk_for(launch.serve("--prefill=0", model=f"{model}/")) as sdk:
+        for name in (f"{model}/", str(model)):
+            assert sdk.models.retrieve(name) == sdk.models.list().data[0]
+            assert sdk.completions.create(model=name, prompt="a", max_tokens=1).choices
+
+
 @pytest.mark.parametrize(
     "options",
     [
