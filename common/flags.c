@@ -1,5 +1,6 @@
 #include "common/flags.h"
 
+#include <ctype.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -152,6 +153,10 @@ static enum status set_value(const struct flag *flag, const char *text, struct e
     return STATUS_OK;
 }
 
+static bool is_flag(const struct command *command, const char *word) {
+    return strncmp(word, "--", 2) == 0 && find_flag(command, word + 2, strcspn(word + 2, "="));
+}
+
 // Moves `*index` to the last word that the flag took.
 static enum status parse_flag(const struct command *command, int argc, char **argv, int *index,
                               struct error *error) {
@@ -165,7 +170,8 @@ static enum status parse_flag(const struct command *command, int argc, char **ar
     const char *text = NULL;
     if (name[name_bytes] == '=') {
         text = name + name_bytes + 1;
-    } else if (flag->toggle == NULL && *index + 1 < argc) {
+    } else if (flag->toggle == NULL && *index + 1 < argc && !is_flag(command, argv[*index + 1])) {
+        // So `--api-key $UNSET --quiet` does not make "--quiet" the key.
         text = argv[++*index];
     }
     return set_value(flag, text, error);
@@ -177,6 +183,11 @@ enum status flags_parse(const struct command *command, int *argc, char **argv,
     int kept = 1;
     bool operands_only = false;
     for (int i = 1; i < *argc; i++) {
+        if (!operands_only && argv[i][0] == '-' && isalpha((unsigned char)argv[i][1]) &&
+            argv[i][2] == '\0') {
+            return error_set(error, STATUS_INVALID_ARGUMENT, "unknown option %s; see --help",
+                             argv[i]);
+        }
         if (operands_only || strncmp(argv[i], "--", 2) != 0) {
             argv[kept++] = argv[i];
             operands_only = operands_only || command->stop_at_operand;

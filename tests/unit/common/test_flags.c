@@ -14,12 +14,14 @@
 static int64_t length;
 static bool quiet;
 static int level;
+static const char *key;
 static struct error error;
 static int word_count;
 
 static enum status parse(char **words) {
     static const struct flag flags[] = {
         {"max-len", "N", "", .integer = &length, .least = 1, .most = 1e19},
+        {"key", "KEY", "", .string = &key},
         {"quiet", NULL, "", .toggle = &quiet},
         {"level", NULL, "", .choice = &level, .choices = flags_log_levels},
     };
@@ -48,14 +50,23 @@ static void numbers_are_taken_as_people_type_them(void **state) {
 
 static void a_refusal_names_the_flag(void **state) {
     (void)state;
-    static char *const cases[] = {"--max-len=0",  "--max-len=1.5", "--max-len=",   "--max-len=nan",
-                                  "--max-len=3x", "--max-len",     "--level=loud", "--quiet=maybe",
-                                  "--max",        "--max-lens=1"};
+    static char *const cases[] = {
+        "--max-len=0", "--max-len=1.5", "--max-len=",    "--max-len=nan", "--max-len=3x",
+        "--max-len",   "--level=loud",  "--quiet=maybe", "--max",         "--max-lens=1",
+        "-f"};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         assert_int_equal(PARSE(cases[i]), STATUS_INVALID_ARGUMENT);
         assert_non_null(
             memmem(error.message, strlen(error.message), cases[i], strcspn(cases[i], "=")));
     }
+}
+
+static void a_flag_is_not_taken_for_a_missing_value(void **state) {
+    (void)state;
+    assert_int_equal(PARSE("--key", "--quiet"), STATUS_INVALID_ARGUMENT);
+    assert_string_equal(error.message, "--key needs a value");
+    assert_int_equal(PARSE("--key", "---"), STATUS_OK);
+    assert_string_equal(key, "---");
 }
 
 static void operands_may_stand_anywhere(void **state) {
@@ -85,6 +96,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(numbers_are_taken_as_people_type_them),
         cmocka_unit_test(a_refusal_names_the_flag),
+        cmocka_unit_test(a_flag_is_not_taken_for_a_missing_value),
         cmocka_unit_test(operands_may_stand_anywhere),
         cmocka_unit_test(addresses_have_three_forms),
     };
