@@ -1,5 +1,6 @@
 #include "daemon/ctl/prompt.h"
 
+#include <poll.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -28,9 +29,11 @@ void prompt_init(struct prompt *prompt, struct flag flags[PROMPT_FLAG_COUNT]) {
     memcpy(flags, table, sizeof(table));
 }
 
+// A pipe that is empty but open counts: the program before it may be slow to start.
 static bool input_is_waiting(void) {
     int bytes = 0;
-    return !isatty(STDIN_FILENO) && ioctl(STDIN_FILENO, FIONREAD, &bytes) == 0 && bytes > 0;
+    return !isatty(STDIN_FILENO) && ioctl(STDIN_FILENO, FIONREAD, &bytes) == 0 &&
+           (bytes > 0 || poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 0) == 0);
 }
 
 static enum status read_content(struct prompt *prompt, int word_count, char **words,

@@ -12,7 +12,8 @@ GREEDY_FLAGS = ["--temperature=0", "--max-tokens=12", "--ignore-eos"]
 
 def run(server, *arguments, stdin=b"", status=0):
     command = [server.build / "bin/deltactl", "--server", server.grpc, *arguments]
-    result = subprocess.run(command, input=stdin, capture_output=True, timeout=PATIENCE_S)
+    source = {"input": stdin} if stdin else {"stdin": subprocess.DEVNULL}
+    result = subprocess.run(command, **source, capture_output=True, timeout=PATIENCE_S)
     assert result.returncode == status, result.stderr
     return result
 

@@ -56,7 +56,8 @@ class Scripted:
 
     def run(self, *arguments, stdin=b"", status=0):
         command = self.command(*arguments)
-        result = subprocess.run(command, input=stdin, capture_output=True, timeout=PATIENCE_S)
+        source = {"input": stdin} if stdin else {"stdin": subprocess.DEVNULL}
+        result = subprocess.run(command, **source, capture_output=True, timeout=PATIENCE_S)
         assert result.returncode == status, result.stderr
         return result
 
@@ -118,6 +119,14 @@ def test_a_piped_document_is_not_dropped_in_silence(server, tmp_path):
             server.command("generate", "Why?"), stdin=document, capture_output=True
         )
     assert b"--file -" in result.stderr
+
+    late, writer = os.pipe()
+    with open(late) as document, open(writer, "w"):
+        result = subprocess.run(
+            server.command("generate", "Why?"), stdin=document, capture_output=True
+        )
+    assert b"--file -" in result.stderr
+    assert server.run("generate", "Why?").stderr == b""
 
 
 @pytest.mark.parametrize(
