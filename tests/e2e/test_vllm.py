@@ -73,13 +73,14 @@ def test_a_hang_up_cancels_the_work(scripted):
 
 def test_a_slow_reader_is_cut_off_and_delays_nobody(scripted):
     worker = scripted.worker
-    slow = generate(scripted, stream=True, logprobs=0)
+    slow = generate(scripted, stream=True, logprobs=20)
     sequence = worker.next_run().sequences[0].id
     worker.say("fine")
+    token = {"token": 5, "top_tokens": range(200, 220), "top_logprobs": [-3] * 20}
     batches = 0
     while sequence not in worker.cancelled:
         assert (batches := batches + 1) < 200
-        worker.emit(sequence, [5] * 4000)
+        worker.outbox.put([{"id": sequence, "token": token}] * 2000)
         assert scripted.generate(text="a").text == "fine"
     with pytest.raises(grpc.RpcError, match="4194304 bytes unread") as refusal:
         list(slow)
