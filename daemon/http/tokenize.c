@@ -12,6 +12,9 @@ enum {
 static void tokenize(struct task *task) {
     struct fields *fields = &task->fields;
     parse_refuse_unsupported(fields);
+    if (json_text(fields_get(fields, "context")).bytes > 0) {
+        fields_fail(fields, "context is not supported here; /v1/contexts gives its length");
+    }
     struct prompt prompt = parse_any_prompt(fields);
     struct token_list tokens = {0};
     struct chat_opening opening;

@@ -212,6 +212,7 @@ def test_a_refusal_names_its_cause(sdk, options, cause):
         ("POST", "/v1/completions", b"", 400, "prompt is required"),
         ("POST", "/v1/completions", {"prompt": [1024]}, 400, "out of range"),
         ("POST", "/v1/completions", {"prompt": "a", "model": "other"}, 404, "served model"),
+        ("POST", "/tokenize", {"prompt": "a", "context": "b"}, 400, "context is not supported"),
         ("POST", "/detokenize", {"tokens": [1024]}, 400, "out of range"),
         ("POST", "/v1/embeddings", {}, 404, "no endpoint"),
         ("GET", "/%ff%0a", None, 404, "no endpoint"),
