@@ -20,6 +20,7 @@ enum {
     LIMIT_REPLY_BYTES = 512 << 20,   // Output gathered for one reply that is not streamed.
     LIMIT_WORKERS = 1024,
     LIMIT_GROUP_RANKS = 32,
+    LIMIT_EXPERTS = 1024,         // Routed ones, in a layer.
     LIMIT_CONTEXTS = 256,         // Kept for one API key.
     LIMIT_UNREAD_BYTES = 4 << 20, // Output held for one client that does not read it.
 };

@@ -4,12 +4,14 @@
 #pragma once
 
 #include "kernels/ops/bytes.h"
+#include "kernels/ops/experts.h"
 #include "kernels/ops/kda.h"
 #include "kernels/ops/linear.h"
 #include "kernels/ops/mla.h"
 #include "kernels/ops/moe.h"
 #include "kernels/ops/quantize.h"
 #include "kernels/ops/sample.h"
+#include "kernels/ops/stopwatch.h"
 
 struct queue;
 
@@ -23,6 +25,7 @@ struct op_limits {
     int32_t kda_heads;
     int32_t mla_heads;
     struct moe_shape moe;
+    int32_t expert_ranks; // That send this queue their tokens; 0 if experts are not split.
 };
 
 struct ops {
@@ -32,8 +35,13 @@ struct ops {
     void (*kda)(struct queue *queue, const struct kda_args *args);
     void (*mla)(struct queue *queue, const struct mla_args *args);
     void (*moe)(struct queue *queue, const struct moe_args *args);
+    void (*dispatch)(struct queue *queue, const struct dispatch_args *args);
+    void (*experts)(struct queue *queue, const struct experts_args *args);
+    // Adds to each token's residual the lines that dispatch gave it, once experts replaced them.
+    void (*combine)(struct queue *queue, const struct dispatch_args *args);
     void (*sample)(struct queue *queue, const struct sample_args *args);
     void (*digest)(struct queue *queue, const struct digest_args *args);
     void (*randomize)(struct queue *queue, const struct randomize_args *args);
     void (*quantize)(struct queue *queue, const struct quantize_args *args);
+    void (*stopwatch)(struct queue *queue, const struct stopwatch_args *args);
 };

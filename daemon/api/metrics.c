@@ -1,6 +1,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "common/arith.h"
 #include "daemon/api/internal.h"
 
 static const double bounds_s[HISTOGRAM_BOUNDS] = {
@@ -159,6 +160,38 @@ static void write_fleet(struct page *page, const struct cluster *cluster) {
                   summary.recoveries);
 }
 
+static void write_experts(struct page *page, const struct cluster *cluster) {
+    static const char *const by_rank[][2] = {
+        {"deltad_rank_tokens_total", "Tokens taken by the routed experts that a worker holds."},
+        {"deltad_exchange_bytes_total", "Sent to the other ranks of its group."},
+        {"deltad_exchange_seconds_total", "That its steps waited for exchanges and slower ranks."},
+    };
+    char number[32];
+    size_t count = 0;
+    const uint64_t *tokens = cluster_expert_tokens(cluster, &count);
+    begin_metric(page, "deltad_expert_tokens_total", "counter",
+                 "Tokens taken by the routed expert of this number, over all layers.");
+    for (size_t expert = 0; expert < count; expert++) {
+        snprintf(number, sizeof number, "%zu", expert);
+        write_sample(page, "", (const char *[]){"expert", number, NULL}, (double)tokens[expert]);
+    }
+    for (size_t metric = 0; metric < COUNT_OF(by_rank); metric++) {
+        begin_metric(page, by_rank[metric][0], "counter", by_rank[metric][1]);
+        for (size_t i = 0; i < cluster_size(cluster); i++) {
+            struct worker_view worker = cluster_worker(cluster, i);
+            struct rank_totals totals = worker.totals;
+            double values[] = {(double)totals.expert_tokens, (double)totals.exchange_bytes,
+                               (double)totals.exchange_ns / NS_PER_S};
+            snprintf(number, sizeof number, "%d", totals.rank);
+            if (totals.expert_tokens + totals.exchange_ns > 0) {
+                write_sample(page, "",
+                             (const char *[]){"worker", worker.address, "rank", number, NULL},
+                             values[metric]);
+            }
+        }
+    }
+}
+
 static void write_requests(struct page *page, const struct metrics *metrics) {
     static const char *const reasons[] = {
         [FINISH_STOP] = "stop", [FINISH_LENGTH] = "length", [FINISH_TOOL_CALLS] = "tool_calls"};
@@ -202,6 +235,7 @@ void service_write_metrics(const struct service *service, struct text_buffer *te
     struct page page = {.text = text, .model = service->options.model_name};
     write_load(&page, service);
     write_fleet(&page, service->cluster);
+    write_experts(&page, service->cluster);
     write_requests(&page, &service->metrics);
     write_transfers(&page, &service->metrics);
 }

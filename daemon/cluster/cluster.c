@@ -171,7 +171,13 @@ struct worker_view cluster_worker(const struct cluster *cluster, size_t index) {
         .trouble = link->trouble.message,
         .findings = link->findings,
         .finding_count = link->finding_count,
+        .totals = link->totals,
     };
+}
+
+const uint64_t *cluster_expert_tokens(const struct cluster *cluster, size_t *count) {
+    *count = cluster->expert_count;
+    return cluster->expert_tokens;
 }
 
 void cluster_drain(struct cluster *cluster, uint64_t worker, bool abandon_contexts) {

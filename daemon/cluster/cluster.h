@@ -41,6 +41,14 @@ struct worker_finding {
     char *detail;
 };
 
+// What one worker's experts have done while we listened.
+struct rank_totals {
+    int32_t rank;
+    uint64_t expert_tokens;
+    uint64_t exchange_bytes;
+    uint64_t exchange_ns;
+};
+
 struct worker_view {
     uint64_t id;
     const char *address;
@@ -49,10 +57,14 @@ struct worker_view {
     const char *trouble; // Why it has not.
     const struct worker_finding *findings;
     size_t finding_count;
+    struct rank_totals totals;
 };
 
 size_t cluster_size(const struct cluster *cluster);
 struct worker_view cluster_worker(const struct cluster *cluster, size_t index);
+
+// The tokens that each routed expert has taken, over all layers and workers.
+const uint64_t *cluster_expert_tokens(const struct cluster *cluster, size_t *count);
 
 // These two need a worker that has joined.
 void cluster_drain(struct cluster *cluster, uint64_t worker, bool abandon_contexts);

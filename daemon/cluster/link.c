@@ -97,6 +97,19 @@ static void note_joining(struct link *link, const Deltad__Worker__Hello *hello) 
              member->hello.device, member->hello.pid);
 }
 
+static void count_experts(struct link *link, const Deltad__Worker__ExpertLoad *load) {
+    struct cluster *cluster = link->cluster;
+    size_t first = load->first_expert;
+    for (size_t i = 0; i < load->n_tokens; i++) {
+        cluster->expert_tokens[first + i] += load->tokens[i];
+        link->totals.expert_tokens += load->tokens[i];
+    }
+    cluster->expert_count = MAX(cluster->expert_count, first + load->n_tokens);
+    link->totals.rank = load->rank;
+    link->totals.exchange_bytes += load->exchange_bytes;
+    link->totals.exchange_ns += load->exchange_ns;
+}
+
 static void on_events(void *context, const ProtobufCMessage *message) {
     struct link *link = context;
     struct cluster *cluster = link->cluster;
@@ -113,6 +126,9 @@ static void on_events(void *context, const ProtobufCMessage *message) {
             note_joining(link, event->hello);
         } else if (event->kind_case == DELTAD__WORKER__EVENT__KIND_CONTEXT_REPLY) {
             answer(link, event->id, event->context_reply);
+        } else if (event->kind_case == DELTAD__WORKER__EVENT__KIND_LOAD &&
+                   event->load->experts != NULL) {
+            count_experts(link, event->load->experts);
         }
     }
     cluster_act(cluster);

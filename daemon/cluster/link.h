@@ -27,6 +27,7 @@ struct link {
     struct event *timer; // The next attempt, or the end of patience for a greeting.
     int64_t backoff_ns;
     struct question *questions;
+    struct rank_totals totals;
 };
 
 struct cluster {
@@ -43,6 +44,8 @@ struct cluster {
     uint64_t last_id;
     struct event *ticker;
     struct event *acting;
+    uint64_t expert_tokens[LIMIT_EXPERTS];
+    size_t expert_count;
 };
 
 struct link *link_create(struct cluster *cluster, const char *address);

@@ -112,6 +112,7 @@ static void withdraw_followers(struct coordinator *core, const struct choice *le
             choice->setbacks = lead->setbacks;
             choice->failed_pulls = lead->failed_pulls;
             choice->lost_workers = lead->lost_workers;
+            choice->lost_group = lead->lost_group;
             clear(core, choice, STAGE_WAITING);
         }
     }

@@ -19,6 +19,7 @@ enum {
 
 struct member_hello {
     uint64_t instance;
+    uint64_t group; // Workers that share one other than 0 fail together.
     enum pool pool;
     int32_t pid;
     char device[WORKER_NAME_BYTES];

@@ -209,7 +209,12 @@ void sequence_lose(struct coordinator *core, struct leg *leg) {
     struct choice *lead = leg->choice->lead;
     bool only_booked =
         leg == leg->choice->runner && lead->stage != STAGE_STARTING && lead->stage != STAGE_RUNNING;
-    lead->lost_workers += !only_booked;
+    // The ranks of a group go one after another, and a sequence may be placed on each in turn.
+    uint64_t group = leg->member->view.hello.group;
+    if (!only_booked && (group == 0 || group != lead->lost_group)) {
+        lead->lost_workers++;
+        lead->lost_group = group;
+    }
     struct error cause;
     error_set(&cause, STATUS_UNAVAILABLE, "worker %s was lost", leg->member->address);
     retry(core, leg, &cause);

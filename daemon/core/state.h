@@ -70,6 +70,7 @@ struct choice {
     int32_t setbacks;
     int32_t failed_pulls; // This and the next count from the last token.
     int32_t lost_workers;
+    uint64_t lost_group; // Of the last of them.
 };
 
 struct job {

@@ -8,11 +8,13 @@
 
 #include "common/address.h"
 #include "common/alloc.h"
+#include "common/arith.h"
 #include "common/log.h"
 #include "daemon/serve/spawn.h"
 
 #define RESTART_DELAY_NS NS_PER_S // Times the starts that have failed in a row.
 #define HUNG_NS (60 * NS_PER_S)
+#define STRAGGLER_NS (3 * NS_PER_S) // For the ranks of a failed group to log why, and end.
 #define STOP_NS (20 * NS_PER_S)
 #define STOP_POLL_NS (5 * NS_PER_MS)
 
@@ -29,11 +31,15 @@ struct child {
     int64_t seen_ns; // When it last answered; 0 until this process has joined.
     int32_t failed_starts;
     int64_t start_ns;
+    int64_t ended_ns;
+    int32_t rank;
+    int32_t ranks; // They are neighbours among the children.
 };
 
 struct children {
     char *folder;
     struct words addresses;
+    struct words leaders;
     struct child *items;
     size_t count;
     int64_t reviewed_ns;
@@ -56,15 +62,34 @@ static enum status make_folder(struct children *children, struct error *error) {
     return STATUS_OK;
 }
 
+static void add_group_flags(struct children *children, struct child *child,
+                            const struct devices *devices) {
+    if (child->rank == 0) {
+        words_add(&children->leaders, alloc_printf("%s-group", child->address));
+    }
+    struct words *command = &child->command;
+    words_add(command, alloc_printf("--expert-parallel=%d", child->ranks));
+    words_add(command, alloc_printf("--group-rank=%d", child->rank));
+    words_add(command, alloc_printf("--group-leader=%s",
+                                    children->leaders.items[children->leaders.count - 1]));
+    if (devices->gpus && child->ranks > devices->count) {
+        words_add(command, alloc_string("--group-shares-gpu"));
+    }
+}
+
 static enum status add_child(struct children *children, const struct serve_options *options,
                              const struct layout *layout, const struct devices *devices,
                              struct error *error) {
     int32_t index = (int32_t)children->count++;
     struct child *child = &children->items[index];
-    bool prefills = index < layout->prefill;
-    child->role = prefills ? "prefill" : layout->prefill > 0 ? "decode" : "both";
-    words_add(&children->addresses, alloc_printf("unix:%s/%s-%d", children->folder, child->role,
-                                                 prefills ? index : index - layout->prefill));
+    int32_t prefillers = layout->prefill.replicas * layout->prefill.ranks;
+    bool prefills = index < prefillers;
+    int32_t number = prefills ? index : index - prefillers;
+    child->role = prefills ? "prefill" : prefillers > 0 ? "decode" : "both";
+    child->ranks = prefills ? layout->prefill.ranks : layout->decode.ranks;
+    child->rank = number % child->ranks;
+    words_add(&children->addresses,
+              alloc_printf("unix:%s/%s-%d", children->folder, child->role, number));
     child->address = children->addresses.items[index];
     struct words *command = &child->command;
     if (spawn_command(&options->worker_flags, command, error) != STATUS_OK) {
@@ -72,6 +97,9 @@ static enum status add_child(struct children *children, const struct serve_optio
     }
     words_add(command, alloc_printf("--role=%s", child->role));
     words_add(command, alloc_printf("--listen=%s", child->address));
+    if (child->ranks > 1) {
+        add_group_flags(children, child, devices);
+    }
     if (devices->gpus) {
         words_add(command, alloc_printf("--gpu=%d", layout_device(devices, index)));
         words_add(command,
@@ -81,15 +109,45 @@ static enum status add_child(struct children *children, const struct serve_optio
     return STATUS_OK;
 }
 
+static enum status choose_layout(const struct serve_options *options, struct layout *layout,
+                                 struct devices *devices, struct error *error) {
+    *layout = (struct layout){
+        {.replicas = (int32_t)options->prefill, .ranks = (int32_t)options->prefill_ranks},
+        {.replicas = (int32_t)options->decode, .ranks = (int32_t)options->decode_ranks},
+    };
+    if (spawn_probe(&options->worker_flags, devices, &layout->decode, error) != STATUS_OK) {
+        return error->status;
+    }
+    layout->prefill.weight_bytes = layout->decode.weight_bytes;
+    if (layout->prefill.ranks != layout->decode.ranks &&
+        spawn_probe(&options->worker_flags, devices, &layout->prefill, error) != STATUS_OK) {
+        return error->status;
+    }
+    return layout_fit(layout, devices, options->memory_share, error);
+}
+
+static void log_layout(const struct layout *layout, const struct devices *devices) {
+    int32_t prefillers = layout->prefill.replicas * layout->prefill.ranks;
+    int32_t decoders = layout_workers(layout) - prefillers;
+    if (devices->gpus) {
+        log_info("local workers: %d prefill and %d decode, on %d GPU(s)", prefillers, decoders,
+                 devices->count);
+    } else {
+        log_info("local workers: %d prefill and %d decode, on the CPU", prefillers, decoders);
+    }
+    if (devices->gpus && MAX(layout->prefill.ranks, layout->decode.ranks) > devices->count) {
+        log_warning("ranks of a group share a GPU, which is good for tests and very slow");
+    }
+}
+
 enum status children_create(const struct serve_options *options, struct children **created,
                             struct error *error) {
     struct devices devices;
-    struct layout layout = {(int32_t)options->prefill, (int32_t)options->decode};
-    if (spawn_probe(&options->worker_flags, &devices, error) != STATUS_OK ||
-        layout_fit(&layout, &devices, options->memory_share, error) != STATUS_OK) {
+    struct layout layout;
+    if (choose_layout(options, &layout, &devices, error) != STATUS_OK) {
         return error->status;
     }
-    size_t count = (size_t)layout.prefill + layout.decode;
+    size_t count = layout_workers(&layout);
     struct children *children = alloc_array(1, sizeof *children);
     children->items = alloc_array(count, sizeof *children->items);
     enum status status = make_folder(children, error);
@@ -100,13 +158,7 @@ enum status children_create(const struct serve_options *options, struct children
         children_destroy(children);
         return status;
     }
-    if (devices.gpus) {
-        log_info("local workers: %d prefill and %d decode, on %d GPU(s)", layout.prefill,
-                 layout.decode, devices.count);
-    } else {
-        log_info("local workers: %d prefill and %d decode, on the CPU", layout.prefill,
-                 layout.decode);
-    }
+    log_layout(&layout, &devices);
     *created = children;
     return STATUS_OK;
 }
@@ -150,6 +202,7 @@ static enum status note_end(struct child *child, int wait_status, bool started,
     free(end);
     child->pid = 0;
     child->seen_ns = 0;
+    child->ended_ns = clock_now_ns();
     child->start_ns = clock_now_ns() + child->failed_starts * RESTART_DELAY_NS;
     return status;
 }
@@ -170,9 +223,29 @@ static enum status review(struct child *child, const struct cluster *cluster, in
         note_end(child, wait_status, cluster_has_started(cluster), error) != STATUS_OK) {
         return error->status;
     }
-    if (child->pid == 0 && child->failed_starts < MOST_FAILED_STARTS &&
-        clock_now_ns() >= child->start_ns) {
-        return spawn_start(&child->command, STDOUT_FILENO, &child->pid, error);
+    return STATUS_OK;
+}
+
+// A group ends as a unit and starts as one. A rank that has frozen does not end by itself.
+static enum status review_group(struct child *group, struct error *error) {
+    int64_t now_ns = clock_now_ns();
+    bool overdue = false;
+    bool startable = true;
+    int32_t failed_starts = 0;
+    for (struct child *child = group; child < group + group->ranks; child++) {
+        overdue = overdue || (child->pid == 0 && now_ns - child->ended_ns > STRAGGLER_NS);
+        startable = startable && child->pid == 0 && now_ns >= child->start_ns;
+        failed_starts = MAX(failed_starts, child->failed_starts);
+    }
+    for (struct child *child = group; child < group + group->ranks; child++) {
+        if (overdue && child->pid != 0) {
+            kill(child->pid, SIGKILL);
+        } else if (startable && failed_starts >= MOST_FAILED_STARTS) {
+            child->failed_starts = failed_starts;
+        } else if (startable &&
+                   spawn_start(&child->command, STDOUT_FILENO, &child->pid, error) != STATUS_OK) {
+            return error->status;
+        }
     }
     return STATUS_OK;
 }
@@ -186,7 +259,9 @@ enum status children_review(struct children *children, struct cluster *cluster,
     bool any_coming = false;
     for (size_t i = 0; i < children->count; i++) {
         struct child *child = &children->items[i];
-        if (review(child, cluster, gap_ns > NS_PER_S ? gap_ns : 0, error) != STATUS_OK) {
+        if (review(child, cluster, gap_ns > NS_PER_S ? gap_ns : 0, error) != STATUS_OK ||
+            (child->rank == child->ranks - 1 &&
+             review_group(child - child->rank, error) != STATUS_OK)) {
             return error->status;
         }
         struct worker_view worker = view_of(child, cluster);
@@ -231,10 +306,14 @@ void children_destroy(struct children *children) {
         unlink(address_unix_path(child->address));
         words_release(&child->command);
     }
+    for (size_t i = 0; i < children->leaders.count; i++) {
+        unlink(address_unix_path(children->leaders.items[i]));
+    }
     if (children->folder != NULL) {
         rmdir(children->folder);
     }
     words_release(&children->addresses);
+    words_release(&children->leaders);
     free(children->folder);
     free(children->items);
     free(children);

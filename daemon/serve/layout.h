@@ -11,15 +11,23 @@ struct devices {
     bool gpus;
     int32_t count;
     double memory_bytes; // Of the smallest.
-    double weight_bytes;
 };
 
+struct pool_layout {
+    int32_t replicas;
+    int32_t ranks;       // Workers in each replica, numbered in a row.
+    double weight_bytes; // Of the worker that has the most.
+};
+
+// The prefill workers come first.
 struct layout {
-    int32_t prefill; // Workers 0 to prefill - 1; the decode workers follow.
-    int32_t decode;
+    struct pool_layout prefill;
+    struct pool_layout decode;
 };
 
-// Fills in the sizes that are -1. Refuses workers that would not fit on a device together.
+int32_t layout_workers(const struct layout *layout);
+
+// Fills in the replicas that are -1. Refuses workers that would not fit on a device together.
 enum status layout_fit(struct layout *layout, const struct devices *devices, double memory_share,
                        struct error *error);
 

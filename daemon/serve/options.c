@@ -98,10 +98,14 @@ static enum status parse(int argc, char **argv, struct serve_options *to, struct
         {"insecure-cluster", NULL, "Dials workers on other hosts without TLS.",
          .toggle = &to->insecure_cluster},
         {"prefill", "N",
-         "Local prefill workers; with 0 the others do both jobs. Default: what fits.",
+         "Local prefill replicas; with 0 the others do both jobs. Default: what fits.",
          .integer = &to->prefill, .most = LIMIT_WORKERS / 2.0},
-        {"decode", "N", "Local decode workers. Default: what fits.", .integer = &to->decode,
+        {"decode", "N", "Local decode replicas. Default: what fits.", .integer = &to->decode,
          .least = 1, .most = LIMIT_WORKERS / 2.0},
+        {"expert-parallel", "N", "Makes each replica a group of N that split the routed experts.",
+         .integer = &to->decode_ranks, .least = 1, .most = LIMIT_GROUP_RANKS},
+        {"prefill-expert-parallel", "N", "Another size for the prefill pool's groups.",
+         .integer = &to->prefill_ranks, .least = 1, .most = LIMIT_GROUP_RANKS},
         {"gpu-memory-utilization", "SHARE",
          "Of each GPU, for its local workers together (default 0.9).", .real = &to->memory_share,
          .least = 0.01, .most = 1},
@@ -147,10 +151,12 @@ static enum status split_workers(const struct flag_list *given, struct words *wo
 static enum status gather_worker_flags(struct serve_options *options, const struct extras *extras,
                                        struct error *error) {
     struct words *flags = &options->worker_flags;
-    const char *local = options->prefill >= 0       ? "prefill"
-                        : options->decode >= 0      ? "decode"
-                        : options->memory_share > 0 ? "gpu-memory-utilization"
-                                                    : NULL;
+    const char *local = options->prefill >= 0        ? "prefill"
+                        : options->decode >= 0       ? "decode"
+                        : options->decode_ranks > 0  ? "expert-parallel"
+                        : options->prefill_ranks > 0 ? "prefill-expert-parallel"
+                        : options->memory_share > 0  ? "gpu-memory-utilization"
+                                                     : NULL;
     for (size_t i = 0; i < COUNT_OF(passed_on); i++) {
         if (extras->values[i] != NULL || extras->toggles[i]) {
             local = passed_on[i].name;
@@ -169,6 +175,7 @@ static enum status gather_worker_flags(struct serve_options *options, const stru
     }
     words_add(flags, alloc_printf("--model=%s", options->model));
     words_add(flags, alloc_printf("--grace-period=%g", options->grace_s));
+    words_add(flags, alloc_printf("--worker-timeout=%g", options->worker_timeout_s));
     words_add(flags, alloc_printf("--log-level=%s", flags_log_levels[options->log_level]));
     words_add(flags, alloc_printf("--log-format=%s", flags_log_formats[options->log_format]));
     return STATUS_OK;
@@ -211,6 +218,9 @@ enum status serve_options_parse(int argc, char **argv, struct serve_options *opt
                  check_tls(options, error) == STATUS_OK;
     free(extras.workers.items);
     options->served_name = options->served_name != NULL ? options->served_name : options->model;
+    options->decode_ranks = MAX(options->decode_ranks, 1);
+    options->prefill_ranks =
+        options->prefill_ranks > 0 ? options->prefill_ranks : options->decode_ranks;
     options->memory_share =
         options->memory_share > 0 ? options->memory_share : DEFAULT_MEMORY_SHARE;
     return valid ? STATUS_OK : error->status;

@@ -40,6 +40,8 @@ struct serve_options {
 
     int64_t prefill; // Both -1 if not given.
     int64_t decode;
+    int64_t prefill_ranks; // Workers in each replica.
+    int64_t decode_ranks;
     double memory_share;
     struct words worker_flags; // For every local worker.
 

@@ -71,14 +71,14 @@ char *spawn_describe_end(int wait_status) {
 }
 
 static enum status judge_probe(json_t *report, int wait_status, struct devices *devices,
-                               struct error *error) {
+                               struct pool_layout *pool, struct error *error) {
     if (WIFEXITED(wait_status) && WEXITSTATUS(wait_status) == EXIT_FAILURE) {
         return error_set(error, STATUS_CANCELLED, "deltad-worker refused the model or its flags");
     }
     const char *kind;
     if (json_unpack(report, "{s:s, s:i, s:F, s:F}", "device", &kind, "count", &devices->count,
                     "memory_bytes", &devices->memory_bytes, "weight_bytes",
-                    &devices->weight_bytes) != 0 ||
+                    &pool->weight_bytes) != 0 ||
         devices->count < 1) {
         char *end = spawn_describe_end(wait_status);
         error_set(error, STATUS_INTERNAL, "deltad-worker --probe %s and gave no report", end);
@@ -90,7 +90,7 @@ static enum status judge_probe(json_t *report, int wait_status, struct devices *
 }
 
 static enum status run_probe(const struct words *command, struct devices *devices,
-                             struct error *error) {
+                             struct pool_layout *pool, struct error *error) {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0) {
         return error_set(error, STATUS_INTERNAL, "cannot open a pipe: %s", strerror(errno));
@@ -103,18 +103,20 @@ static enum status run_probe(const struct words *command, struct devices *device
     if (status == STATUS_OK) {
         int wait_status = 0;
         waitpid(pid, &wait_status, 0);
-        status = judge_probe(report, wait_status, devices, error);
+        status = judge_probe(report, wait_status, devices, pool, error);
     }
     json_decref(report);
     return status;
 }
 
-enum status spawn_probe(const struct words *flags, struct devices *devices, struct error *error) {
+enum status spawn_probe(const struct words *flags, struct devices *devices,
+                        struct pool_layout *pool, struct error *error) {
     struct words command = {0};
     enum status status = spawn_command(flags, &command, error);
     if (status == STATUS_OK) {
         words_add(&command, alloc_string("--probe"));
-        status = run_probe(&command, devices, error);
+        words_add(&command, alloc_printf("--expert-parallel=%d", pool->ranks));
+        status = run_probe(&command, devices, pool, error);
     }
     words_release(&command);
     return status;

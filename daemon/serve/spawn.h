@@ -16,5 +16,7 @@ enum status spawn_start(const struct words *command, int output, pid_t *pid, str
 // "exited with status 1", for free().
 char *spawn_describe_end(int wait_status);
 
-// STATUS_CANCELLED means that the worker has logged the cause itself.
-enum status spawn_probe(const struct words *flags, struct devices *devices, struct error *error);
+// Also sets the weights of a worker in `pool`. STATUS_CANCELLED means that the worker has logged
+// the cause itself.
+enum status spawn_probe(const struct words *flags, struct devices *devices,
+                        struct pool_layout *pool, struct error *error);

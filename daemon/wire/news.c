@@ -55,6 +55,7 @@ static enum status hear_hello(struct coordinator *core, uint64_t worker, const c
     }
     struct member_hello hello = {
         .instance = message->instance,
+        .group = message->group,
         .pool = (enum pool)message->role,
         .pid = message->pid,
         .synthetic_weights = message->synthetic_weights,
@@ -85,6 +86,11 @@ static bool read_load(const Deltad__Worker__Load *message, struct news *news) {
         .step_age_ns = message->step_age_ns,
         .draining = message->draining,
     };
+    const Deltad__Worker__ExpertLoad *experts = message->experts;
+    if (experts != NULL && (!is_count(experts->first_expert) ||
+                            experts->first_expert + experts->n_tokens > LIMIT_EXPERTS)) {
+        return false;
+    }
     return is_count(message->running) && is_count(message->waiting) &&
            is_count(message->used_slots) && is_count(message->used_pages) &&
            is_duration(message->backlog_tokens) && is_duration(message->backlog_ns);

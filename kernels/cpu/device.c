@@ -119,10 +119,14 @@ static const struct ops cpu_ops = {
     .kda = cpu_kda,
     .mla = cpu_mla,
     .moe = cpu_moe,
+    .dispatch = cpu_dispatch,
+    .experts = cpu_experts,
+    .combine = cpu_combine,
     .sample = cpu_sample,
     .digest = cpu_digest,
     .randomize = cpu_randomize,
     .quantize = cpu_quantize,
+    .stopwatch = cpu_stopwatch,
 };
 
 enum status cpu_device_open(struct device **device, struct error *error) {

@@ -6,6 +6,7 @@
 #include "common/arith.h"
 #include "kernels/cpu/fp8.h"
 #include "kernels/cpu/matrix.h"
+#include "kernels/cpu/moe.h"
 #include "kernels/cpu/ops.h"
 #include "kernels/cpu/vector.h"
 
@@ -14,11 +15,6 @@ enum {
 };
 
 static const float RENORMALIZE_EPSILON = 1e-20F;
-
-struct share {
-    bool chosen;
-    float weight;
-};
 
 // Tokens on their way through one expert.
 struct group {
@@ -64,10 +60,12 @@ static void route(const struct moe_args *args, float *logits, struct share *shar
     }
 }
 
-// Returns [token_count][experts + shared].
-static struct share *route_batch(struct queue *queue, const struct moe_args *args,
-                                 const float *normed) {
+struct share *cpu_moe_route(struct queue *queue, const struct moe_args *args, float *normed) {
     size_t tokens = args->batch.token_count;
+    size_t hidden = args->hidden;
+    for (size_t t = 0; t < tokens; t++) {
+        normalize(args->weights.norm, args->residual + t * hidden, hidden, normed + t * hidden);
+    }
     size_t routed = args->shape.experts;
     size_t experts = routed + args->shape.shared_experts;
     float *logits = alloc_array(tokens * routed, sizeof *logits);
@@ -126,16 +124,11 @@ static void run_expert(struct queue *queue, const struct moe_args *args, size_t 
     group->count = 0;
 }
 
-void cpu_moe(struct queue *queue, const struct moe_args *args) {
+void cpu_moe_apply(struct queue *queue, const struct moe_args *args, const float *normed,
+                   const struct share *shares) {
     size_t tokens = args->batch.token_count;
     size_t hidden = args->hidden;
     size_t experts = args->shape.experts + args->shape.shared_experts;
-    float *normed = alloc_array(tokens * hidden, sizeof *normed);
-    for (size_t t = 0; t < tokens; t++) {
-        normalize(args->weights.norm, args->residual + t * hidden, hidden, normed + t * hidden);
-    }
-    struct share *shares = route_batch(queue, args, normed);
-
     size_t capacity = MIN(tokens, GROUP_TOKENS);
     struct group group = {
         .lines = alloc_array(capacity * hidden, sizeof(float)),
@@ -157,6 +150,12 @@ void cpu_moe(struct queue *queue, const struct moe_args *args) {
     free(group.activations);
     free(group.gates);
     free(group.lines);
+}
+
+void cpu_moe(struct queue *queue, const struct moe_args *args) {
+    float *normed = alloc_array((size_t)args->batch.token_count * args->hidden, sizeof *normed);
+    struct share *shares = cpu_moe_route(queue, args, normed);
+    cpu_moe_apply(queue, args, normed, shares);
     free(shares);
     free(normed);
 }

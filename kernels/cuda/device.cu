@@ -30,10 +30,14 @@ static const struct ops cuda_ops = {
     .mla = cuda_mla,
 
     .moe = cuda_moe,
+    .dispatch = cuda_dispatch,
+    .experts = cuda_experts,
+    .combine = cuda_combine,
     .sample = cuda_sample,
     .digest = cuda_digest,
     .randomize = cuda_randomize,
     .quantize = cuda_quantize,
+    .stopwatch = cuda_stopwatch,
 };
 
 static void close_device(struct device *device) {
@@ -113,6 +117,7 @@ static void open_scratch(struct queue *queue, const struct op_limits *limits) {
         cuda_mla_scratch_bytes(limits),
 
         cuda_moe_scratch_bytes(limits),
+        cuda_experts_scratch_bytes(limits),
     });
     // Small allocations are aligned to less than SCRATCH_ALIGNMENT.
     constexpr size_t LARGE_PAGE_BYTES = 2 << 20;

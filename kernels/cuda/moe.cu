@@ -55,12 +55,21 @@ __global__ void __launch_bounds__(COMBINE_THREADS) moe_combine(moe_args args, mo
 }
 
 moe_scratch carve(carver &memory, size_t tokens, size_t hidden, const moe_shape &shape) {
-    size_t experts = shape.experts + shape.shared_experts;
-    size_t lines = tokens * (shape.experts_per_token + shape.shared_experts);
-    size_t chunks = experts + lines / CHUNK_TOKENS;
-    moe_scratch scratch;
+    moe_scratch scratch = moe_carve_lists(
+        memory, tokens, shape.experts_per_token + shape.shared_experts, hidden, shape);
     scratch.normed = memory.take<bf16>(tokens * hidden);
     scratch.logits = memory.take<float>(tokens * shape.experts);
+    return scratch;
+}
+
+} // namespace
+
+moe_scratch moe_carve_lists(carver &memory, size_t tokens, size_t picks, size_t hidden,
+                            const moe_shape &shape) {
+    size_t experts = shape.experts + shape.shared_experts;
+    size_t lines = tokens * picks;
+    size_t chunks = experts + lines / CHUNK_TOKENS;
+    moe_scratch scratch = {};
     scratch.picks = memory.take<moe_pick>(lines);
     scratch.counts = memory.take<int32_t>(experts);
     scratch.first_lines = memory.take<int32_t>(experts);
@@ -73,7 +82,12 @@ moe_scratch carve(carver &memory, size_t tokens, size_t hidden, const moe_shape 
     return scratch;
 }
 
-} // namespace
+moe_scratch moe_carve(struct queue *queue, const moe_args &args) {
+    carver memory{queue->scratch};
+    moe_scratch scratch = carve(memory, args.batch.token_count, args.hidden, args.shape);
+    assert(memory.used <= queue->scratch_bytes);
+    return scratch;
+}
 
 size_t cuda_moe_scratch_bytes(const struct op_limits *limits) {
     carver memory{nullptr};
@@ -86,9 +100,7 @@ void cuda_moe(struct queue *queue, const struct moe_args *args) {
     if (tokens == 0 || moe_few(queue, *args)) {
         return;
     }
-    carver memory{queue->scratch};
-    moe_scratch scratch = carve(memory, tokens, args->hidden, args->shape);
-    assert(memory.used <= queue->scratch_bytes);
+    moe_scratch scratch = moe_carve(queue, *args);
     moe_route(queue, *args, scratch);
     moe_grouped(queue, *args, scratch);
 

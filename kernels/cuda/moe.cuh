@@ -46,10 +46,18 @@ struct moe_scratch {
     bf16 *outputs;     // [line][hidden]
 };
 
+// All but `normed` and `logits`, for tokens with up to `picks` experts each.
+moe_scratch moe_carve_lists(carver &memory, size_t tokens, size_t picks, size_t hidden,
+                            const moe_shape &shape);
+moe_scratch moe_carve(struct queue *queue, const moe_args &args);
+
 size_t moe_few_scratch_bytes();
 // Returns false, with nothing enqueued, if that kernel does not take the batch or the shape.
 bool moe_few(struct queue *queue, const moe_args &args);
 void moe_route(struct queue *queue, const moe_args &args, const moe_scratch &scratch);
+// In place of moe_route, for tokens that come with their picks. It needs zero counts and progress.
+void moe_list(struct queue *queue, const moe_args &args, const expert_pick *picks,
+              const moe_scratch &scratch);
 void moe_grouped(struct queue *queue, const moe_args &args, const moe_scratch &scratch);
 
 // Through a shuffle, so that the compiler knows that branches on it do not diverge.

@@ -202,6 +202,25 @@ DEVICE_INLINE void cut_into_chunks(const moe_args &args, const moe_scratch &scra
     }
 }
 
+// Turns the block's count for each expert into its first rank in that expert's list. True in one
+// thread of the last block to do so.
+DEVICE_INLINE bool reserve_ranks(int experts, int32_t *counts, const moe_scratch &scratch) {
+    __syncthreads();
+    for (int expert = threadIdx.x; expert < experts; expert += CHOOSE_THREADS) {
+        if (counts[expert] > 0) {
+            counts[expert] = atomicAdd(&scratch.counts[expert], counts[expert]);
+        }
+    }
+    __syncthreads();
+    bool last = false;
+    if (threadIdx.x == 0) {
+        __threadfence();
+        last = atomicAdd(&scratch.progress->blocks_routed, 1) == gridDim.x - 1;
+        __threadfence();
+    }
+    return last;
+}
+
 template <int ENTRIES>
 __global__ void __launch_bounds__(CHOOSE_THREADS) moe_choose(moe_args args, moe_scratch scratch) {
     extern __shared__ int32_t counts[]; // Then the picks of each warp.
@@ -228,19 +247,7 @@ __global__ void __launch_bounds__(CHOOSE_THREADS) moe_choose(moe_args args, moe_
     if (live) {
         pick_experts(shape, scratch.logits + token * shape.experts, biases, counts, picks);
     }
-    __syncthreads();
-    for (int expert = threadIdx.x; expert < experts; expert += CHOOSE_THREADS) {
-        if (counts[expert] > 0) {
-            counts[expert] = atomicAdd(&scratch.counts[expert], counts[expert]);
-        }
-    }
-    __syncthreads();
-    bool last = false;
-    if (threadIdx.x == 0) {
-        __threadfence();
-        last = atomicAdd(&scratch.progress->blocks_routed, 1) == gridDim.x - 1;
-        __threadfence();
-    }
+    bool last = reserve_ranks(experts, counts, scratch);
     for (int i = lane; live && i < pick_count; i += WARP) {
         moe_pick pick = picks[i];
         pick.rank += counts[pick.expert];
@@ -252,7 +259,48 @@ __global__ void __launch_bounds__(CHOOSE_THREADS) moe_choose(moe_args args, moe_
     }
 }
 
+// A thread for each pick. One that names no expert of this rank counts as none.
+__global__ void __launch_bounds__(CHOOSE_THREADS)
+    moe_list_picks(moe_args args, const expert_pick *given, moe_scratch scratch) {
+    extern __shared__ int32_t counts[];
+    int experts = args.shape.experts + args.shape.shared_experts;
+    int pick_count = PICKS_PER_LINE(args.shape);
+    int index = blockIdx.x * CHOOSE_THREADS + threadIdx.x;
+    int token = index / pick_count;
+    for (int expert = threadIdx.x; expert < experts; expert += CHOOSE_THREADS) {
+        counts[expert] = 0;
+    }
+    __syncthreads();
+    let_next_kernel_start();
+    wait_for_prior_kernels();
+
+    moe_pick pick = {NO_EXPERT};
+    if (token < args.batch.token_count && unsigned(given[index].expert) < unsigned(experts)) {
+        pick = {given[index].expert, 0, given[index].weight};
+        pick.rank = atomicAdd(&counts[pick.expert], 1);
+    }
+    bool last = reserve_ranks(experts, counts, scratch);
+    if (pick.expert != NO_EXPERT) {
+        pick.rank += counts[pick.expert];
+        scratch.tokens[size_t(pick.expert) * args.batch.token_count + pick.rank] = token;
+    }
+    if (token < args.batch.token_count) {
+        scratch.picks[index] = pick;
+    }
+    if (__syncthreads_or(last)) {
+        cut_into_chunks(args, scratch);
+    }
+}
+
 } // namespace
+
+void moe_list(struct queue *queue, const moe_args &args, const expert_pick *picks,
+              const moe_scratch &scratch) {
+    unsigned count = args.batch.token_count * PICKS_PER_LINE(args.shape);
+    size_t shared_bytes = (args.shape.experts + args.shape.shared_experts) * sizeof(int32_t);
+    launch(queue, moe_list_picks, {CEIL_DIV(count, CHOOSE_THREADS), CHOOSE_THREADS, shared_bytes},
+           args, picks, scratch);
+}
 
 void moe_route(struct queue *queue, const moe_args &args, const moe_scratch &scratch) {
     const moe_shape &shape = args.shape;

@@ -99,15 +99,30 @@ class Launcher:
     def next_log(self, name: str) -> Path:
         return self.logs / f"{len(self.processes)}-{name}.log"
 
-    def worker(self, role: str, *flags, model=None, program=None, **options) -> Worker:
-        command = [program or self.build / "bin/deltad-worker", f"--model={model or self.model}"]
+    def worker(self, role: str, *flags, model=None, program=None, within=(), **options) -> Worker:
+        """`within` is a command that runs it, such as `ip netns exec NAME`."""
+        command = [
+            *within,
+            program or self.build / "bin/deltad-worker",
+            f"--model={model or self.model}",
+        ]
         command += [f"--role={role}", "--listen=127.0.0.1:0", *self.worker_flags, *flags]
         self.processes.append(Worker(command, self.next_log(role), **options))
         return self.processes[-1]
 
-    def start(self, *flags, model=None, workers=(), **options) -> Server:
+    def rank(self, role: str, group: str, size: int, rank: int, *flags, **options) -> Worker:
+        """One worker of the expert-parallel group that has this name."""
+        place = [f"--expert-parallel={size}", f"--group-rank={rank}", "--group-shares-gpu"]
+        place += [f"--group-leader=unix:{self.logs}/{group}", "--worker-timeout=60"]
+        return self.worker(role, *place, *flags, **options)
+
+    def group(self, role: str, size: int, *flags, **options) -> list[Worker]:
+        name = f"group{len(self.processes)}"
+        return [self.rank(role, name, size, rank, *flags, **options) for rank in range(size)]
+
+    def start(self, *flags, model=None, workers=(), within=(), **options) -> Server:
         """Runs `deltad serve` with local workers, or with `workers`: processes or addresses."""
-        command = [self.build / "bin/deltad", "serve", f"--model={model or self.model}"]
+        command = [*within, self.build / "bin/deltad", "serve", f"--model={model or self.model}"]
         command += ["--grpc=127.0.0.1:0", "--http=127.0.0.1:0", "--worker-timeout=60"]
         addresses = ",".join(getattr(worker, "address", worker) for worker in workers)
         command += [f"--workers={addresses}"] if workers else self.worker_flags

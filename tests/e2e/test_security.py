@@ -1,7 +1,6 @@
 """Keys, TLS, and what listens by default."""
 
 import os
-import subprocess
 from pathlib import Path
 
 import grpc
@@ -9,27 +8,6 @@ import pytest
 from client import GREEDY, PATIENCE_S, Client, refused
 
 ONE_TOKEN = {"text": "a", "max_tokens": 1}
-
-
-def openssl(folder: Path, command: str) -> None:
-    subprocess.run(["openssl", *command.split()], cwd=folder, check=True, capture_output=True)
-
-
-@pytest.fixture(scope="module")
-def pems(tmp_path_factory) -> Path:
-    """NAME.pem and NAME.key: `good` and `expired` are signed by `ca`, `stranger` by itself."""
-    folder = tmp_path_factory.mktemp("pems")
-    new_key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
-    names = "subjectAltName=DNS:deltad-cluster,IP:127.0.0.1"
-    (folder / "names").write_text(names)
-    for name in ("ca", "stranger"):
-        files = f"-keyout {name}.key -out {name}.pem"
-        openssl(folder, f"req -x509 {new_key} {files} -subj /CN={name} -addext {names}")
-    for name, days in (("good", 1), ("expired", -1)):
-        openssl(folder, f"req {new_key} -keyout {name}.key -out request -subj /CN={name}")
-        signing = f"-CA ca.pem -CAkey ca.key -days {days} -extfile names"
-        openssl(folder, f"x509 -req -in request {signing} -out {name}.pem")
-    return folder
 
 
 def identity(pems: Path, name: str) -> list[str]:

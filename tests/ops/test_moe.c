@@ -57,7 +57,7 @@ static void set_batch(struct block *block, int32_t tokens, int32_t decode_rows, 
 
 static struct block open_block(enum device_kind kind, struct sizes sizes, int32_t tokens,
                                bool fp8) {
-    struct op_limits limits = {tokens, MANY, sizes.hidden, 128, 128, 1, 1, sizes.shape};
+    struct op_limits limits = {tokens, MANY, sizes.hidden, 128, 128, 1, 1, sizes.shape, 0};
     struct rig *rig = rig_open(kind, limits);
     size_t count = (size_t)tokens * sizes.hidden;
     struct block block = {

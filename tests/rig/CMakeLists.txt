@@ -1,2 +1,2 @@
-add_library(rig STATIC attention.c moe_case.c rig.c)
+add_library(rig STATIC attention.c moe_case.c split_case.c rig.c)
 target_link_libraries(rig PUBLIC kernels)

@@ -26,12 +26,6 @@ void fake_device_open(struct node *node) {
     node->lanes = world_alloc(node->world, config->lanes, sizeof *node->lanes);
 }
 
-void fake_device_close(struct node *node) {
-    while (node->plan_count > 0) {
-        plan_free(node->plans[--node->plan_count]);
-    }
-}
-
 void fake_device_spoil_free_memory(struct node *node) {
     for (enum tier tier = 0; tier < TIER_COUNT; tier++) {
         const struct tier_pools *pools = &node->scheduler->tiers[tier];
@@ -153,13 +147,7 @@ static void check_plan(struct node *node, const struct plan *plan) {
     }
 }
 
-static void start_step(struct node *node);
-
-static void finish_step(void *argument) {
-    struct node *node = argument;
-    struct plan *plan = node->plans[0];
-    node->plans[0] = node->plans[1];
-    node->plan_count--;
+void fake_device_run(struct node *node, const struct plan *plan, int64_t duration_ns) {
     check_plan(node, plan);
     for (int32_t i = 0; i < plan->lane_count; i++) {
         set_up_lane(node, &plan->lanes[i]);
@@ -178,24 +166,18 @@ static void finish_step(void *argument) {
     for (int32_t i = 0; i < plan->row_count; i++) {
         next = run_row(node, &plan->rows[i], next);
     }
-    scheduler_step_done(node->scheduler, results, node->step_ns, node->world->now_ns);
+    scheduler_step_done(node->scheduler, results, duration_ns, node->world->now_ns);
     free(results);
-    plan_free(plan);
-    node_wake(node);
-    if (node->plan_count > 0) {
-        start_step(node);
-    }
 }
 
-static void start_step(struct node *node) {
-    const struct plan *plan = node->plans[0];
-    node->step_ns = node->config.step_ns;
+int64_t fake_device_step_ns(const struct node *node, const struct plan *plan) {
+    int64_t step_ns = node->config.step_ns;
     for (int32_t i = 0; i < plan->row_count; i++) {
         const struct plan_row *row = &plan->rows[i];
         int64_t thousandths = 1000 + row->position + row->count / 2;
-        node->step_ns += node->config.token_ns * row->count * thousandths / 1000;
+        step_ns += node->config.token_ns * row->count * thousandths / 1000;
     }
-    world_after(node->world, node->step_ns, &node->actor, finish_step, node);
+    return step_ns;
 }
 
 static void finish_digest(void *argument) {
@@ -219,10 +201,7 @@ static void finish_copy(void *argument) {
 
 void fake_device_act(struct node *node, const struct action *action) {
     if (action->kind == ACTION_LAUNCH) {
-        node->plans[node->plan_count++] = action->plan;
-        if (node->plan_count == 1) {
-            start_step(node);
-        }
+        lockstep_submit(node->lockstep, action->plan);
         return;
     }
     struct job job = {node, action->job, node_keep_place(node, action->place),

@@ -6,6 +6,8 @@ enum {
     HEARTBEAT_MS = 500
 };
 
+static const int64_t GROUP_SILENCE_NS = 2 * NS_PER_S;
+
 struct line {
     LIST_ENTRY(line) link;
     struct node *node;
@@ -141,14 +143,18 @@ static void on_alarm(void *argument) {
 
 static void advance(struct node *node) {
     struct world *world = node->world;
+    if (lockstep_draining(node->lockstep) && !agent_draining(node->agent)) {
+        agent_drain(node->agent);
+    }
     int64_t next_ns = agent_advance(node->agent, world->now_ns);
+    fake_group_advance(node);
     if (node->config.spoils) {
         fake_device_spoil_free_memory(node);
     }
     if (world_chance(world, 50) && !scheduler_audit(node->scheduler)) {
         world_violate(world, "worker %d's pools do not add up", node->number);
     }
-    if (agent_drained(node->agent, world->now_ns)) {
+    if (agent_draining(node->agent) && fake_group_drained(node)) {
         node_kill(node);
     } else if (next_ns < node->alarm_ns) {
         node->alarm_ns = next_ns;
@@ -192,6 +198,11 @@ static void meet(void *context, const char *address) {
 }
 
 struct node *node_start(struct world *world, int32_t number, const struct node_config *config) {
+    return node_start_in(sim_group_create(world, 1), world, number, config);
+}
+
+struct node *node_start_in(struct sim_group *group, struct world *world, int32_t number,
+                           const struct node_config *config) {
     static uint8_t fingerprint[] = {1, 2, 3, 4, 5, 6, 7, 8};
     struct node *node = world_alloc(world, 1, sizeof *node);
     *node = (struct node){
@@ -215,6 +226,7 @@ struct node *node_start(struct world *world, int32_t number, const struct node_c
         .context = node,
     };
     agent.hello.instance = world_between(world, 1, INT64_MAX - 1);
+    agent.hello.group = group->id;
     agent.hello.role = config->role;
     agent.hello.fingerprint = (ProtobufCBinaryData){sizeof fingerprint, fingerprint};
     agent.hello.vocab = ORACLE_VOCAB;
@@ -222,6 +234,7 @@ struct node *node_start(struct world *world, int32_t number, const struct node_c
     node->agent = agent_create(&agent);
     node->scheduler = agent_scheduler(node->agent);
     fake_device_open(node);
+    fake_group_open(node, group);
     id_map_put(&world->nodes, number, node);
     return node;
 }
@@ -242,10 +255,17 @@ void node_kill(struct node *node) {
         post(line, &line->events_ns, line->caller, tell_closed, line);
     }
     fake_peers_close(node);
-    fake_device_close(node);
+    fake_group_close(node);
     agent_destroy(node->agent);
     node->agent = NULL;
     node->scheduler = NULL;
+}
+
+void node_freeze(struct node *node, int64_t span_ns) {
+    node->actor.thaw_ns = MAX(node->actor.thaw_ns, node->world->now_ns + span_ns);
+    if (span_ns > GROUP_SILENCE_NS) {
+        fake_group_fail(node, GROUP_SILENCE_NS);
+    }
 }
 
 static void on_grace_over(void *node) {
@@ -273,6 +293,6 @@ int32_t node_kept(const struct node *node) {
 bool node_is_idle(const struct node *node) {
     struct scheduler_load load = scheduler_load(node->scheduler, node->world->now_ns);
     bool pinned = load.used.slots + load.used.pages + load.kept > 0;
-    return load.running + load.waiting + load.held + load.jobs == 0 && node->plan_count == 0 &&
+    return load.running + load.waiting + load.held + load.jobs == 0 && !fake_group_has_work(node) &&
            !pinned && scheduler_audit(node->scheduler);
 }

@@ -31,14 +31,21 @@ struct node_counts {
     int64_t offloads;
     int64_t reloads;
     int64_t overlapped_rows; // Launched before their token was known.
+    int64_t empty_steps;     // Taken only for other ranks.
+    int64_t group_drains;
 };
 
 struct node;
 
 // It takes the place of any earlier node of that number, and its address is the number.
 struct node *node_start(struct world *world, int32_t number, const struct node_config *config);
+// The same, as the next rank of a group. Start all its ranks before the world runs.
+struct sim_group *sim_group_create(struct world *world, int32_t size);
+struct node *node_start_in(struct sim_group *group, struct world *world, int32_t number,
+                           const struct node_config *config);
 struct node *node_find(const struct world *world, int32_t number); // NULL if dead.
 void node_kill(struct node *node);                                 // Again does nothing.
+void node_freeze(struct node *node, int64_t span_ns); // For long enough, it fails its group.
 void node_drain(struct node *node, int64_t grace_ns);
 struct actor *node_actor(struct node *node);
 const struct node_counts *node_counts(const struct node *node);

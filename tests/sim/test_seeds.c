@@ -14,13 +14,13 @@ static int64_t first_seed = 1;
 static int64_t seed_count = USUAL_SEEDS;
 static bool tracing;
 
-static void every_request_ends_rightly_and_memory_comes_back(void **state) {
-    (void)state;
+static struct trial_totals run_seeds(bool groups) {
     struct trial_totals totals = {0};
     int failures = 0;
     for (int64_t seed = first_seed; seed < first_seed + seed_count; seed++) {
         struct error error;
-        if (!trial_run((struct trial_options){seed, .tracing = tracing}, &totals, &error)) {
+        if (!trial_run((struct trial_options){seed, .tracing = tracing, .groups = groups}, &totals,
+                       &error)) {
             printf("%s\n", error.message);
             failures++;
         }
@@ -48,6 +48,20 @@ static void every_request_ends_rightly_and_memory_comes_back(void **state) {
     }
     printf("%10lld given up after three lost workers\n", (long long)totals.given_up);
     assert_int_equal(failures, 0);
+    return totals;
+}
+
+static void every_request_ends_rightly_and_memory_comes_back(void **state) {
+    (void)state;
+    run_seeds(false);
+}
+
+static void the_same_holds_for_groups(void **state) {
+    (void)state;
+    struct node_counts counts = run_seeds(true).nodes;
+    printf("%10lld empty steps\n%10lld drained groups\n", (long long)counts.empty_steps,
+           (long long)counts.group_drains);
+    assert_true((counts.empty_steps > 0 && counts.group_drains > 0) || seed_count < USUAL_SEEDS);
 }
 
 static void a_seed_repeats_exactly(void **state) {
@@ -91,6 +105,7 @@ int main(int argc, char **argv) {
     log_configure("sim", LOG_ERROR, LOG_TEXT);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_request_ends_rightly_and_memory_comes_back),
+        cmocka_unit_test(the_same_holds_for_groups),
         cmocka_unit_test(a_seed_repeats_exactly),
         cmocka_unit_test(it_notices_when_the_confirmation_is_taken_out),
     };

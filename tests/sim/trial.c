@@ -23,6 +23,8 @@ struct trial {
     int32_t worker_count;
     struct node_config configs[MOST_WORKERS + 1];
     struct node *nodes[MOST_WORKERS + 1];
+    bool groups;
+    int32_t group_sizes[MOST_WORKERS + 1]; // At the number of each group's first worker.
     int32_t front_count;
     struct front_config front_config;
     struct front *fronts[MOST_FRONTS];
@@ -145,6 +147,8 @@ static void retire_node(struct trial *trial, struct node *node) {
     trial->totals->nodes.offloads += counts->offloads;
     trial->totals->nodes.reloads += counts->reloads;
     trial->totals->nodes.overlapped_rows += counts->overlapped_rows;
+    trial->totals->nodes.empty_steps += counts->empty_steps;
+    trial->totals->nodes.group_drains += counts->group_drains;
     node_kill(node);
 }
 
@@ -159,13 +163,44 @@ static void retire_front(struct trial *trial, struct front *front) {
     front_kill(front);
 }
 
+static void start_group(struct trial *trial, int32_t first) {
+    struct sim_group *group = sim_group_create(trial->world, trial->group_sizes[first]);
+    for (int32_t number = first; number < first + trial->group_sizes[first]; number++) {
+        trial->nodes[number] = node_start_in(group, trial->world, number, &trial->configs[number]);
+    }
+}
+
+// Ranks agree on what shapes a step. Their memory and their speed differ.
+static void form_groups(struct trial *trial) {
+    for (int32_t first = 1; first <= trial->worker_count; first += trial->group_sizes[first]) {
+        int32_t left = trial->worker_count - first + 1;
+        trial->group_sizes[first] = trial->groups ? between(trial, first == 1 ? 2 : 1, left) : 1;
+        const struct node_config *leader = &trial->configs[first];
+        for (int32_t rank = 1; rank < trial->group_sizes[first]; rank++) {
+            struct node_config *config = &trial->configs[first + rank];
+            config->role = leader->role;
+            config->depth = leader->depth;
+            config->lanes = leader->lanes;
+            config->chunk_tokens = leader->chunk_tokens;
+        }
+        start_group(trial, first);
+    }
+}
+
 // What `deltad serve` or Kubernetes does.
 static void supervise(void *argument) {
     struct trial *trial = argument;
-    for (int32_t number = 1; number <= trial->worker_count; number++) {
-        if (node_actor(trial->nodes[number])->dead) {
+    for (int32_t first = 1; first <= trial->worker_count; first += trial->group_sizes[first]) {
+        int32_t end = first + trial->group_sizes[first];
+        bool all_dead = true;
+        for (int32_t number = first; number < end; number++) {
+            all_dead = all_dead && node_actor(trial->nodes[number])->dead;
+        }
+        for (int32_t number = first; all_dead && number < end; number++) {
             retire_node(trial, trial->nodes[number]);
-            trial->nodes[number] = node_start(trial->world, number, &trial->configs[number]);
+        }
+        if (all_dead) {
+            start_group(trial, first);
         }
     }
     world_after(trial->world, between(trial, 100, 1500) * NS_PER_MS, NULL, supervise, trial);
@@ -186,7 +221,7 @@ static void strike(void *argument) {
     if (kind < 20) {
         node_kill(node);
     } else if (kind < 40) {
-        node_actor(node)->thaw_ns = MAX(node_actor(node)->thaw_ns, world->now_ns + span_ns);
+        node_freeze(node, span_ns);
     } else if (kind < 75) {
         node_drain(node, 2 * span_ns);
     } else if (kind < 94) {
@@ -201,7 +236,7 @@ static void build(struct trial *trial) {
     struct world *world = trial->world;
     trial->hasty = percent(trial, 15);
     trial->roomy = !trial->hasty && percent(trial, 12);
-    trial->worker_count = between(trial, trial->hasty ? 2 : 1, MOST_WORKERS);
+    trial->worker_count = between(trial, trial->hasty || trial->groups ? 2 : 1, MOST_WORKERS);
     for (int32_t number = 1; number <= trial->worker_count; number++) {
         trial->configs[number] = draw_config(trial);
         if (trial->roomy) {
@@ -212,8 +247,8 @@ static void build(struct trial *trial) {
             trial->configs[number].slots = between(trial, 2, 4);
             trial->configs[number].transfer_ns = (number % 2 == 1 ? 60 : 1500) * NS_PER_MS;
         }
-        trial->nodes[number] = node_start(world, number, &trial->configs[number]);
     }
+    form_groups(trial);
     trial->front_config = (struct front_config){.workers = trial->worker_count};
     trial->front_config.disaggregate_above_tokens = percent(trial, 60) ? 0 : between(trial, 1, 800);
     trial->front_count = percent(trial, 25) ? MOST_FRONTS : 1;
@@ -334,7 +369,7 @@ static bool await(const struct trial *trial, bool (*condition)(const struct tria
 
 bool trial_run(struct trial_options options, struct trial_totals *totals, struct error *error) {
     struct world *world = world_create(options.seed);
-    struct trial trial = {.world = world, .totals = totals};
+    struct trial trial = {.world = world, .totals = totals, .groups = options.groups};
     world->tracing = options.tracing;
     world->faults.skip_confirmation = options.skip_confirmation;
     build(&trial);

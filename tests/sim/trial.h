@@ -7,6 +7,7 @@
 
 struct trial_options {
     uint64_t seed;
+    bool groups; // Workers are ranks of expert-parallel groups.
     bool skip_confirmation;
     bool tracing;
 };

@@ -300,7 +300,8 @@ void agent_command(struct agent *agent, uint64_t session, const Deltad__Worker__
     }
 }
 
-static void tell_load(struct agent *agent, const struct scheduler_load *now) {
+static void tell_load(struct agent *agent, const struct scheduler_load *now,
+                      Deltad__Worker__ExpertLoad *experts) {
     const Deltad__Worker__Hello *hello = &agent->config.hello;
     Deltad__Worker__Load load = DELTAD__WORKER__LOAD__INIT;
     load.running = now->running;
@@ -316,6 +317,7 @@ static void tell_load(struct agent *agent, const struct scheduler_load *now) {
     load.host_bytes =
         now->host_used.slots * hello->slot_bytes + now->host_used.pages * hello->page_bytes;
     load.pauses = now->pauses;
+    load.experts = experts;
     for (size_t i = 0; i < agent->session_count; i++) {
         OUTBOX_ADD(&agent->sessions[i].outbox, 0, LOAD, load, &load);
     }
@@ -330,13 +332,18 @@ int64_t agent_advance(struct agent *agent, int64_t now_ns) {
     if (agent->load_due || now_ns >= agent->heartbeat_ns || load.running != told->running ||
         load.waiting != told->waiting || load.used.slots != told->used.slots ||
         load.used.pages != told->used.pages || (load.backlog_ns == 0) != (told->backlog_ns == 0)) {
-        tell_load(agent, &load);
+        tell_load(agent, &load, NULL);
         agent->heartbeat_ns = now_ns + agent->config.hello.heartbeat_ms * NS_PER_MS;
     }
     for (size_t i = 0; i < agent->session_count; i++) {
         flush(agent, &agent->sessions[i]);
     }
     return MIN(next_ns, agent->heartbeat_ns);
+}
+
+void agent_tell_experts(struct agent *agent, Deltad__Worker__ExpertLoad *experts, int64_t now_ns) {
+    struct scheduler_load load = scheduler_load(agent->scheduler, now_ns);
+    tell_load(agent, &load, experts);
 }
 
 void agent_drain(struct agent *agent) {

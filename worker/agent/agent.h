@@ -57,6 +57,9 @@ void agent_restore(struct agent *agent, struct seq_name to, struct run_request r
 // Advances the scheduler and sends what there is to say. Returns when to call again.
 int64_t agent_advance(struct agent *agent, int64_t now_ns);
 
+// Goes to every coordinator with the next advance.
+void agent_tell_experts(struct agent *agent, Deltad__Worker__ExpertLoad *experts, int64_t now_ns);
+
 void agent_drain(struct agent *agent);
 bool agent_draining(const struct agent *agent);
 // Whether it is draining and has nothing left to wait for.

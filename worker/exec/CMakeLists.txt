@@ -1,1 +1,1 @@
-deltad_library(worker_exec worker_model kernels)
+deltad_library(worker_exec worker_model worker_group kernels)

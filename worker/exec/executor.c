@@ -11,6 +11,8 @@ enum {
     MIN_LOGIT_LINES = 64,
     LANE_UPLOADS = 8, // A launch waits only if more lanes with penalties than this start at once.
     BUFFER_ALIGNMENT = 1024,
+    // Up to here, sending lines that no expert wants costs less than waiting to count them.
+    MOST_FIXED_TOKENS = 64,
 };
 
 // The batch sizes that decode steps are recorded at. A batch is padded to the next.
@@ -23,6 +25,12 @@ struct flight {
     struct sample_result *results;
     int32_t result_count;
     struct fence *done;
+};
+
+struct recorded_step {
+    struct recording *recording;
+    int32_t rows; // 0 if it was not recorded.
+    uint64_t sent_bytes;
 };
 
 struct lane_upload {
@@ -38,12 +46,18 @@ struct executor {
     char *pinned_memory;
     char *inputs;
     struct sampling *samplings;
-    struct recording *recordings[COUNT_OF(recorded_rows)];
+    struct recorded_step recorded[COUNT_OF(recorded_rows)];
     struct flight flights[EXECUTOR_DEPTH];
     uint64_t launched;
     uint64_t finished;
     struct lane_upload uploads[LANE_UPLOADS];
     uint64_t uploaded;
+    struct group *group; // NULL unless it has joined one.
+
+    struct queue *tally_queue;
+    uint32_t *tallied_tokens; // The counters wrap round, and their differences with them.
+    uint64_t tallied_ns;
+    uint64_t sent_bytes; // Since the last tally.
 };
 
 // Carving from no memory only adds up the sizes.
@@ -130,7 +144,8 @@ enum status executor_open(struct device *device, const struct model_config *conf
                                   .vocab = config->vocab,
                                   .kda_heads = config->kda_heads,
                                   .mla_heads = config->mla_heads,
-                                  .moe = config->moe};
+                                  .moe = config->moe,
+                                  .expert_ranks = config->split.ranks};
     if (device->queue_open(device, &op_limits, &pass.queue, error) != STATUS_OK) {
         return error->status;
     }
@@ -139,13 +154,15 @@ enum status executor_open(struct device *device, const struct model_config *conf
     executor->limits = limits;
     executor->pass = pass;
     executor->samplings = alloc_array(limits.lanes, sizeof *executor->samplings);
+    executor->tallied_tokens = alloc_array(expert_counter_count(config), sizeof(uint32_t));
     for (size_t i = 0; i < EXECUTOR_DEPTH; i++) {
         executor->flights[i].done = device->fence_open(pass.queue);
     }
     for (size_t i = 0; i < LANE_UPLOADS; i++) {
         executor->uploads[i].done = device->fence_open(pass.queue);
     }
-    if (take_memory(executor, error) != STATUS_OK) {
+    if (take_memory(executor, error) != STATUS_OK ||
+        device->queue_open(device, NULL, &executor->tally_queue, error) != STATUS_OK) {
         executor_close(executor);
         return error->status;
     }
@@ -153,11 +170,24 @@ enum status executor_open(struct device *device, const struct model_config *conf
     return STATUS_OK;
 }
 
+enum status executor_join(struct executor *executor, struct group *group,
+                          const struct net_config *net, struct error *error) {
+    executor->group = group;
+    return spread_open(group, net, executor->pass.config, executor->limits.step_tokens,
+                       &executor->pass.spread, error);
+}
+
 void executor_close(struct executor *executor) {
     struct device *device = executor->device;
     device->queue_close(executor->pass.queue);
-    for (size_t i = 0; i < COUNT_OF(executor->recordings) && executor->recordings[i] != NULL; i++) {
-        device->recording_close(executor->recordings[i]);
+    for (size_t i = 0; i < COUNT_OF(executor->recorded) && executor->recorded[i].rows > 0; i++) {
+        device->recording_close(executor->recorded[i].recording);
+    }
+    if (executor->pass.spread != NULL) {
+        spread_close(executor->pass.spread);
+    }
+    if (executor->tally_queue != NULL) {
+        device->queue_close(executor->tally_queue);
     }
     for (size_t i = 0; i < EXECUTOR_DEPTH; i++) {
         device->fence_close(executor->flights[i].done);
@@ -168,6 +198,7 @@ void executor_close(struct executor *executor) {
     device->free(device, executor->device_memory);
     device->free_pinned(device, executor->pinned_memory);
     free(executor->samplings);
+    free(executor->tallied_tokens);
     free(executor);
 }
 
@@ -201,36 +232,66 @@ static void copy_page(struct executor *executor, struct plan_page_copy copy) {
     }
 }
 
-static bool only_decodes(const struct plan *plan) {
-    for (int32_t i = 0; i < plan->row_count; i++) {
-        const struct plan_row *row = &plan->rows[i];
-        if (row->count != 1 || row->lane_count != 1 || row->scored_count != 0) {
-            return false;
-        }
-    }
-    return true;
-}
-
 static int32_t recording_rows(const struct executor *executor, size_t index) {
     return MIN(recorded_rows[index], executor->limits.lanes);
+}
+
+// How a step runs, which every rank works out alike from the shapes.
+struct course {
+    struct spread_step spread;
+    int32_t most_tokens;
+    const struct recorded_step *recorded; // NULL unless it is replayed.
+};
+
+static struct course choose_course(const struct executor *executor, const struct plan *plan) {
+    const struct forward *pass = &executor->pass;
+    int32_t ranks = pass->spread != NULL ? pass->config->split.ranks : 1;
+    struct course course = {0};
+    bool only_decodes = true;
+    for (int32_t rank = 0; rank < ranks; rank++) {
+        struct step_shape shape = ranks > 1 ? plan->shapes[rank] : plan_shape(plan);
+        course.spread.tokens[rank] = shape.tokens;
+        course.most_tokens = MAX(course.most_tokens, shape.tokens);
+        only_decodes = only_decodes && shape.only_decodes;
+    }
+    for (size_t i = 0; only_decodes && course.recorded == NULL && i < COUNT_OF(recorded_rows);
+         i++) {
+        course.recorded = executor->recorded[i].rows >= MAX(course.most_tokens, 1)
+                              ? &executor->recorded[i]
+                              : NULL;
+    }
+    course.spread.packed =
+        ranks > 1 && course.recorded == NULL && course.most_tokens > MOST_FIXED_TOKENS;
+    return course;
+}
+
+bool executor_launch_waits(const struct executor *executor, const struct plan *plan) {
+    return executor->pass.spread != NULL && choose_course(executor, plan).spread.packed;
+}
+
+// The bytes enqueued since the last call.
+static uint64_t take_sent_bytes(const struct executor *executor) {
+    return executor->pass.spread == NULL ? 0 : spread_take_sent_bytes(executor->pass.spread);
 }
 
 static void run_rows(struct executor *executor, const struct plan *plan, struct flight *flight) {
     struct device *device = executor->device;
     const struct forward *pass = &executor->pass;
-    size_t index = 0;
-    while (recorded_rows[index] < plan->row_count) {
-        index++;
+    struct course course = choose_course(executor, plan);
+    if (course.most_tokens == 0) {
+        return;
     }
-    struct recording *recording = only_decodes(plan) ? executor->recordings[index] : NULL;
-    int32_t padding = recording == NULL ? 0 : recording_rows(executor, index) - plan->row_count;
+    int32_t padding = course.recorded == NULL ? 0 : course.recorded->rows - plan->row_count;
     struct step step = step_pack(plan, padding, executor->samplings,
                                  (struct step_memory){flight->inputs, executor->inputs});
+    step.spread = course.spread;
     device->copy(pass->queue, executor->inputs, flight->inputs, step.bytes);
-    if (recording != NULL) {
-        device->replay(pass->queue, recording);
+    if (course.recorded != NULL) {
+        device->replay(pass->queue, course.recorded->recording);
+        executor->sent_bytes += course.recorded->sent_bytes;
     } else {
         forward_run(pass, &step);
+        executor->sent_bytes += take_sent_bytes(executor);
     }
     device->copy(pass->queue, flight->results, pass->results,
                  flight->result_count * sizeof *flight->results);
@@ -247,9 +308,7 @@ void executor_launch(struct executor *executor, const struct plan *plan) {
     for (int32_t i = 0; i < plan->page_copy_count; i++) {
         copy_page(executor, plan->page_copies[i]);
     }
-    if (plan->row_count > 0) {
-        run_rows(executor, plan, flight);
-    }
+    run_rows(executor, plan, flight);
     executor->device->fence_set(executor->pass.queue, flight->done);
 }
 
@@ -268,6 +327,13 @@ static enum status warm_up(struct executor *executor, struct error *error) {
     if (executor->pass.layout->page_bytes > 0) {
         longest = (int32_t)MIN(longest, (int64_t)executor->pass.pools.page_count * PAGE_TOKENS);
     }
+    if (executor->group != NULL) {
+        int32_t all[LIMIT_GROUP_RANKS];
+        group_gather(executor->group, &longest, sizeof longest, all);
+        for (int32_t rank = 0; rank < group_size(executor->group); rank++) {
+            longest = MIN(longest, all[rank]);
+        }
+    }
     int32_t *numbers = alloc_array(longest, sizeof *numbers); // Serves as tokens, pages and lanes.
     for (int32_t i = 0; i < longest; i++) {
         numbers[i] = i % executor->pass.config->vocab;
@@ -278,6 +344,9 @@ static enum status warm_up(struct executor *executor, struct error *error) {
     struct plan plan = {.lanes = &lane, .lane_count = 1, .rows = &row, .row_count = 1};
     enum status status = STATUS_OK;
     for (row.count = longest; row.count > 0 && status == STATUS_OK; row.count /= 2) {
+        for (size_t rank = 0; rank < COUNT_OF(plan.shapes); rank++) {
+            plan.shapes[rank] = plan_shape(&plan);
+        }
         struct step_output output;
         executor_launch(executor, &plan);
         status = executor_finish(executor, &output, error);
@@ -293,9 +362,13 @@ static void record_decode_steps(struct executor *executor) {
     for (size_t i = 0; rows < executor->limits.lanes; i++) {
         rows = recording_rows(executor, i);
         struct step step = step_pack(&(struct plan){0}, rows, executor->samplings, memory);
+        for (size_t rank = 0; rank < COUNT_OF(step.spread.tokens); rank++) {
+            step.spread.tokens[rank] = rows;
+        }
         device->record_begin(executor->pass.queue);
         forward_run(&executor->pass, &step);
-        executor->recordings[i] = device->record_end(executor->pass.queue);
+        executor->recorded[i] = (struct recorded_step){device->record_end(executor->pass.queue),
+                                                       rows, take_sent_bytes(executor)};
     }
 }
 
@@ -310,6 +383,10 @@ enum status executor_start(struct executor *executor, struct state_pools pools,
         }
         record_decode_steps(executor);
     }
+    executor->sent_bytes = 0;
+    if (pass->spread != NULL) {
+        device->fill(pass->queue, spread_stopwatch(pass->spread), 0, sizeof(struct stopwatch));
+    }
     device->fill(pass->queue, pass->expert_tokens, 0,
                  expert_counter_count(pass->config) * sizeof *pass->expert_tokens);
     return device->wait(pass->queue, error);
@@ -321,4 +398,28 @@ enum status executor_expert_tokens(struct executor *executor, int32_t *counts,
     executor->device->copy(pass->queue, counts, pass->expert_tokens,
                            expert_counter_count(pass->config) * sizeof *counts);
     return executor->device->wait(pass->queue, error);
+}
+
+enum status executor_tally(struct executor *executor, struct expert_tally *tally,
+                           struct error *error) {
+    struct device *device = executor->device;
+    const struct forward *pass = &executor->pass;
+    size_t count = expert_counter_count(pass->config);
+    uint32_t *counts = alloc_array(count, sizeof *counts);
+    struct stopwatch watch = {0};
+    device->copy(executor->tally_queue, counts, pass->expert_tokens, count * sizeof *counts);
+    if (pass->spread != NULL) {
+        device->copy(executor->tally_queue, &watch, spread_stopwatch(pass->spread), sizeof watch);
+    }
+    enum status status = device->wait(executor->tally_queue, error);
+    *tally = (struct expert_tally){.exchange_bytes = executor->sent_bytes,
+                                   .exchange_ns = watch.total_ns - executor->tallied_ns};
+    for (size_t i = 0; i < count; i++) {
+        tally->tokens[i % pass->config->moe.experts] += counts[i] - executor->tallied_tokens[i];
+    }
+    free(executor->tallied_tokens);
+    executor->tallied_tokens = counts;
+    executor->tallied_ns = watch.total_ns;
+    executor->sent_bytes = 0;
+    return status;
 }

@@ -3,6 +3,7 @@
 
 #include "kernels/device.h"
 #include "worker/exec/plan.h"
+#include "worker/group/exchange.h"
 #include "worker/model/config.h"
 #include "worker/model/layout.h"
 #include "worker/model/weights.h"
@@ -40,6 +41,11 @@ enum status executor_open(struct device *device, const struct model_config *conf
                           struct error *error);
 void executor_close(struct executor *executor);
 
+// Where config->split has several ranks, all call this next, with equal step_tokens and lanes. They
+// then start together, and launch together, each with every rank's shape in its plan.
+enum status executor_join(struct executor *executor, struct group *group,
+                          const struct net_config *net, struct error *error);
+
 // Call once, before any launch. Warms the kernels up, using slot 0 and the first pages, and records
 // the decode steps.
 enum status executor_start(struct executor *executor, struct state_pools pools,
@@ -49,9 +55,23 @@ enum status executor_start(struct executor *executor, struct state_pools pools,
 // inside this call.
 void executor_launch(struct executor *executor, const struct plan *plan);
 
+// Whether that launch will wait for other ranks, and so for the steps before it. From any thread.
+bool executor_launch_waits(const struct executor *executor, const struct plan *plan);
+
 // Waits for the oldest step in flight. A failure means that the device is lost.
 enum status executor_finish(struct executor *executor, struct step_output *output,
                             struct error *error);
 
 // The tokens that each routed expert has taken so far, as [layer][expert]. Waits for the device.
 enum status executor_expert_tokens(struct executor *executor, int32_t *counts, struct error *error);
+
+struct expert_tally {
+    uint64_t tokens[LIMIT_EXPERTS]; // Summed over the layers; 0 for other ranks' experts.
+    uint64_t exchange_bytes;        // Sent.
+    uint64_t exchange_ns;           // That steps waited.
+};
+
+// What has been added since the last call. It waits for no step, and leaves the rest of those in
+// flight to the next call.
+enum status executor_tally(struct executor *executor, struct expert_tally *tally,
+                           struct error *error);

@@ -74,17 +74,29 @@ static void dense_block(const struct forward *pass, const struct batch *batch, i
     accumulate(pass, batch, pass->projected, dense->down, width, true);
 }
 
-static void moe_block(const struct forward *pass, const struct batch *batch, int32_t index) {
+static void moe_block(const struct forward *pass, const struct step *step, int32_t index) {
     const struct model_config *config = pass->config;
-    pass->ops->moe(pass->queue,
-                   &(struct moe_args){
-                       .batch = *batch,
-                       .hidden = config->hidden,
-                       .shape = config->moe,
-                       .weights = pass->weights->layers[index].moe,
-                       .residual = pass->residual,
-                       .expert_tokens = pass->expert_tokens + (size_t)index * config->moe.experts,
-                   });
+    struct moe_args args = {
+        .batch = step->batch,
+        .hidden = config->hidden,
+        .shape = config->moe,
+        .weights = pass->weights->layers[index].moe,
+        .residual = pass->residual,
+        .expert_tokens = pass->expert_tokens + (size_t)index * config->moe.experts,
+    };
+    if (pass->spread != NULL) {
+        spread_moe(pass->spread, pass->queue, &step->spread, &args);
+    } else {
+        pass->ops->moe(pass->queue, &args);
+    }
+}
+
+static void serve_experts(const struct forward *pass, const struct step *step) {
+    for (int32_t index = 0; index < pass->config->layer_count; index++) {
+        if (pass->config->layers[index].ffn == FFN_MOE) {
+            moe_block(pass, step, index);
+        }
+    }
 }
 
 // Logits are 640 KB a line at the published size, so a scored prompt takes them a block at a time.
@@ -118,6 +130,10 @@ static void sample_jobs(const struct forward *pass, const struct step *step) {
 void forward_run(const struct forward *pass, const struct step *step) {
     const struct model_config *config = pass->config;
     const struct batch *batch = &step->batch;
+    if (batch->token_count == 0) {
+        serve_experts(pass, step);
+        return;
+    }
     pass->ops->embed(pass->queue, &(struct embed_args){
                                       .token_count = batch->token_count,
                                       .hidden = config->hidden,
@@ -135,7 +151,7 @@ void forward_run(const struct forward *pass, const struct step *step) {
         if (config->layers[index].ffn == FFN_DENSE) {
             dense_block(pass, batch, index);
         } else {
-            moe_block(pass, batch, index);
+            moe_block(pass, step, index);
         }
     }
     sample_jobs(pass, step);

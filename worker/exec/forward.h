@@ -12,6 +12,7 @@ struct forward {
     const struct state_layout *layout;
     const struct weights *weights;
     struct state_pools pools;
+    struct spread *spread; // NULL if this worker holds every expert.
 
     float *residual; // [step tokens][hidden]
     bf16 *projected; // [step tokens][forward_projected_width()]
@@ -26,4 +27,5 @@ struct forward {
 
 size_t forward_projected_width(const struct model_config *config);
 
+// A step with no tokens serves this rank's experts to the others.
 void forward_run(const struct forward *pass, const struct step *step);

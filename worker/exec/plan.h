@@ -5,6 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "common/limits.h"
 #include "kernels/ops/batch.h"
 #include "kernels/ops/sample.h"
 
@@ -50,6 +51,12 @@ struct plan_row {
     int32_t top_count; // Alternatives listed with each draw and score.
 };
 
+// What the other ranks of a group need to know of a plan.
+struct step_shape {
+    int32_t tokens;
+    int32_t only_decodes; // Not 0 if every row is one token that draws once.
+};
+
 // Lanes are set up first, then pages copied, then rows run. Rows may come in any order. The results
 // are in row order: each row's scores, then its draws.
 struct plan {
@@ -59,4 +66,15 @@ struct plan {
     int32_t page_copy_count;
     const struct plan_row *rows;
     int32_t row_count;
+    struct step_shape shapes[LIMIT_GROUP_RANKS]; // Of each rank's plan, where experts are split.
 };
+
+static inline struct step_shape plan_shape(const struct plan *plan) {
+    struct step_shape shape = {.only_decodes = true};
+    for (int32_t i = 0; i < plan->row_count; i++) {
+        const struct plan_row *row = &plan->rows[i];
+        shape.tokens += row->count;
+        shape.only_decodes &= row->count == 1 && row->lane_count == 1 && row->scored_count == 0;
+    }
+    return shape;
+}

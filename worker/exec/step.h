@@ -2,6 +2,7 @@
 #pragma once
 
 #include "worker/exec/executor.h"
+#include "worker/exec/spread.h"
 
 // Device addresses. They depend only on the three counts, so a recorded step stays valid.
 struct step {
@@ -11,6 +12,7 @@ struct step {
     const struct sample_job *jobs;
     const int32_t *job_lines; // The activation line that each job's logits come from.
     size_t bytes;
+    struct spread_step spread; // The caller's to set.
 };
 
 struct step_memory {

@@ -14,12 +14,9 @@ enum status carrier_open_nccl(struct group *group, struct device *device,
 
 enum status exchange_open(struct group *group, const struct net_config *config,
                           struct exchange **exchange, struct error *error) {
-    bool on_gpu = config->device->kind == DEVICE_CUDA;
-    if (group_agree(group, "--device", error, "%s", on_gpu ? "cuda" : "cpu") != STATUS_OK) {
-        return error->status;
-    }
-    return on_gpu ? carrier_open_nccl(group, config->device, exchange, error)
-                  : carrier_open_ucx(group, config, exchange, error);
+    return config->device->kind == DEVICE_CUDA
+               ? carrier_open_nccl(group, config->device, exchange, error)
+               : carrier_open_ucx(group, config, exchange, error);
 }
 
 void exchange_close(struct exchange *exchange) {

@@ -16,8 +16,8 @@ struct transfer {
 
 struct exchange;
 
-// Every rank calls it, like group_gather. A group may have several, which run independently. Of
-// `config`, only the device, the transport and the interface count.
+// Every rank calls it, like group_gather, with the same kind of device. A group may have several,
+// which run independently. Of `config`, only the device, the transport and the interface count.
 enum status exchange_open(struct group *group, const struct net_config *config,
                           struct exchange **exchange, struct error *error);
 

@@ -34,12 +34,20 @@ struct piece {
     uint64_t columns;
     uint64_t offset;
     uint64_t scales_offset; // Of an FP8 piece: a float for each row.
+    bool elsewhere;         // Another rank holds it, so it has no place here.
 };
 
 // A pointer in `struct weights`, and the offset that it is to hold.
 struct binding {
     void *pointer;
     uint64_t offset;
+};
+
+// A stretch of the allocation, up to the next one's offset.
+struct stretch {
+    uint64_t offset;
+    uint64_t whole_offset; // Where a worker that holds the whole model has it.
+    bool own;              // No other rank of the group has it.
 };
 
 // The pieces, their scales and the gaps, which hold zeros, tile the allocation.
@@ -53,6 +61,9 @@ struct catalog {
     struct binding *bindings;
     size_t binding_count;
     size_t binding_capacity;
+    struct stretch *stretches;
+    size_t stretch_count;
+    size_t stretch_capacity;
     uint64_t bytes;
     uint64_t expert_parameters;
 };

@@ -4,12 +4,12 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "common/limits.h"
 #include "common/model_folder.h"
 
 enum {
     MAX_WIDTH = 1 << 20,
     MAX_HEADS = 256,
-    MAX_EXPERTS = 1024,
     MAX_CONTEXT_TOKENS = 1 << 30,
 };
 
@@ -232,9 +232,9 @@ static int32_t read_mla_heads(struct reader *reader) {
 
 static struct moe_shape read_moe(struct reader *reader) {
     struct moe_shape moe;
-    moe.experts = read_count(reader, "num_experts", 1, MAX_EXPERTS);
+    moe.experts = read_count(reader, "num_experts", 1, LIMIT_EXPERTS);
     moe.experts_per_token = read_count(reader, "num_experts_per_token", 1, moe.experts);
-    moe.shared_experts = read_count(reader, "num_shared_experts", 0, MAX_EXPERTS);
+    moe.shared_experts = read_count(reader, "num_shared_experts", 0, LIMIT_EXPERTS);
     moe.width = read_width(reader, "moe_intermediate_size");
     moe.routed_scale = read_positive(reader, "routed_scaling_factor");
     const json_t *renormalize = find(reader, "moe_renormalize");
@@ -279,4 +279,22 @@ enum status model_config_load(const char *folder, struct model_config *config,
     read_sizes(&reader, config);
     json_decref(root);
     return reader.status == STATUS_OK ? STATUS_OK : error_prefix(error, "%s/config.json", folder);
+}
+
+enum status model_config_split(struct model_config *config, struct expert_split split,
+                               struct error *error) {
+    if (split.ranks > MAX(config->moe.experts, 1)) {
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "--expert-parallel %d is more than the model's %d routed experts",
+                         split.ranks, config->moe.experts);
+    }
+    config->split = split;
+    return STATUS_OK;
+}
+
+struct expert_run model_config_held_experts(const struct model_config *config) {
+    int32_t ranks = MAX(config->split.ranks, 1);
+    int32_t first = FIRST_EXPERT(config->moe.experts, ranks, config->split.rank);
+    return (struct expert_run){
+        first, FIRST_EXPERT(config->moe.experts, ranks, config->split.rank + 1) - first};
 }

@@ -33,10 +33,23 @@ struct model_config {
     int32_t dense_width;
     struct moe_shape moe;
     float norm_epsilon;
-    bool fp8_cache; // Not from the file: whoever runs the model sets it.
+    bool fp8_cache;            // Not from the file: whoever runs the model sets it.
+    struct expert_split split; // Nor this. Zeros mean that one worker holds all.
     int32_t layer_count;
     struct layer_config layers[MODEL_MAX_LAYERS];
 };
 
 // Reads config.json in `folder`. Refuses any setting whose arithmetic is not implemented.
 enum status model_config_load(const char *folder, struct model_config *config, struct error *error);
+
+// Sets config->split, unless a rank would hold no expert.
+enum status model_config_split(struct model_config *config, struct expert_split split,
+                               struct error *error);
+
+struct expert_run {
+    int32_t first;
+    int32_t count;
+};
+
+// The routed experts that this rank holds, in every layer.
+struct expert_run model_config_held_experts(const struct model_config *config);

@@ -142,6 +142,19 @@ static enum status check_all_read(const struct checkpoint *checkpoint, const str
     return status;
 }
 
+// Other ranks' tensors have been checked like the rest, and are not read.
+static void keep_own(struct reads *reads) {
+    size_t count = 0;
+    for (size_t i = 0; i < reads->count; i++) {
+        if (reads->items[i].piece->elsewhere) {
+            reads->file_bytes -= read_file_bytes(&reads->items[i]);
+        } else {
+            reads->items[count++] = reads->items[i];
+        }
+    }
+    reads->count = count;
+}
+
 bool reads_find_fp8_experts(const struct catalog *catalog, const struct checkpoint *checkpoint) {
     for (size_t i = 0; i < catalog->piece_count; i++) {
         if (catalog->pieces[i].type == TENSOR_FP8) {
@@ -183,5 +196,7 @@ enum status reads_plan(const struct catalog *catalog, const struct checkpoint *c
     if (reads->count > 0) {
         qsort(reads->items, reads->count, sizeof *reads->items, compare_positions);
     }
-    return check_all_read(checkpoint, reads, error);
+    enum status status = check_all_read(checkpoint, reads, error);
+    keep_own(reads);
+    return status;
 }

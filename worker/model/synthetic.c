@@ -94,6 +94,9 @@ enum status synthetic_fill(struct device *device, struct queue *queue,
     enum status status = STATUS_OK;
     for (size_t i = 0; i < catalog->piece_count && status == STATUS_OK; i++) {
         const struct piece *piece = &catalog->pieces[i];
+        if (piece->elsewhere) {
+            continue;
+        }
         if (piece->type == TENSOR_F32) {
             status = fill_floats(device, queue, piece, memory, error);
         } else {

@@ -46,24 +46,38 @@ static enum status allocate(struct device *device, const struct catalog *catalog
                          : "use a device with more memory");
 }
 
-static enum status take_fingerprint(struct device *device, struct queue *queue,
-                                    struct weights *weights, struct error *error) {
-    size_t count = CEIL_DIV(weights->bytes, DIGEST_PIECE_BYTES);
-    size_t job_bytes = sizeof(struct digest_job) + count * sizeof(struct digest_piece);
+// Returns the number of pieces.
+static size_t list_digest_pieces(const struct catalog *catalog, const char *memory, bool own,
+                                 struct digest_piece *pieces) {
+    size_t count = 0;
+    for (size_t i = 0; i < catalog->stretch_count; i++) {
+        struct stretch stretch = catalog->stretches[i];
+        uint64_t end =
+            i + 1 < catalog->stretch_count ? catalog->stretches[i + 1].offset : catalog->bytes;
+        for (uint64_t at = stretch.offset; stretch.own == own && at < end;
+             at += DIGEST_PIECE_BYTES) {
+            pieces[count++] = (struct digest_piece){
+                .data = memory + at,
+                .bytes = MIN(DIGEST_PIECE_BYTES, end - at),
+                .offset = at - stretch.offset + stretch.whole_offset,
+            };
+        }
+    }
+    return count;
+}
+
+static enum status take_digest(struct device *device, struct queue *queue,
+                               const struct catalog *catalog, const char *memory, bool own,
+                               uint64_t *digest, struct error *error) {
+    size_t most_pieces = catalog->bytes / DIGEST_PIECE_BYTES + catalog->stretch_count;
+    size_t job_bytes = sizeof(struct digest_job) + most_pieces * sizeof(struct digest_piece);
     struct digest_job *on_device = device->alloc(device, job_bytes);
     if (on_device == NULL) {
         return error_set(error, STATUS_RESOURCE_EXHAUSTED, "the weights leave no memory on %s",
                          device->name);
     }
     struct digest_job *job = alloc_array(1, job_bytes);
-    for (size_t i = 0; i < count; i++) {
-        size_t offset = i * DIGEST_PIECE_BYTES;
-        job->pieces[i] = (struct digest_piece){
-            .data = (char *)weights->memory + offset,
-            .bytes = MIN(DIGEST_PIECE_BYTES, weights->bytes - offset),
-            .offset = offset,
-        };
-    }
+    size_t count = list_digest_pieces(catalog, memory, own, job->pieces);
     device->copy(queue, on_device, job, job_bytes);
     struct digest_args args = {
         .piece_count = (int32_t)count,
@@ -71,7 +85,7 @@ static enum status take_fingerprint(struct device *device, struct queue *queue,
         .digest = &on_device->digest,
     };
     device->ops->digest(queue, &args);
-    device->copy(queue, &weights->fingerprint, &on_device->digest, sizeof weights->fingerprint);
+    device->copy(queue, digest, &on_device->digest, sizeof *digest);
     enum status status = device->wait(queue, error);
     free(job);
     device->free(device, on_device);
@@ -98,7 +112,12 @@ static enum status materialize(struct device *device, const struct catalog *cata
         for (size_t i = 0; i < catalog->gap_count; i++) {
             device->fill(queue, memory + catalog->gaps[i].offset, 0, catalog->gaps[i].bytes);
         }
-        status = take_fingerprint(device, queue, weights, error);
+        status = take_digest(device, queue, catalog, memory, false, &weights->fingerprint, error);
+    }
+    if (status == STATUS_OK) {
+        status =
+            take_digest(device, queue, catalog, memory, true, &weights->own_fingerprint, error);
+        weights->fingerprint += weights->own_fingerprint;
     }
     device->queue_close(queue);
     return status;
@@ -181,9 +200,10 @@ enum status weights_load(struct device *device, const struct model_config *confi
         weights_free(device, loaded);
         return status;
     }
-    log_info("%.3f GB of weights, with %s experts, are on %s after %.1f s; fingerprint %016" PRIx64,
+    log_info("%.3f GB of weights, with %s experts, are on %s after %.1f s; %s %016" PRIx64,
              (double)loaded->bytes / 1e9, loaded->fp8_experts ? "FP8" : "bf16", device->name,
-             (double)(clock_now_ns() - start_ns) / NS_PER_S, loaded->fingerprint);
+             (double)(clock_now_ns() - start_ns) / NS_PER_S,
+             config->split.ranks > 1 ? "this rank's hash is" : "fingerprint", loaded->fingerprint);
     if (options.synthetic) {
         log_warning("the weights are synthetic: the model's text means nothing");
     }

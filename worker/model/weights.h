@@ -29,7 +29,10 @@ struct weights {
 
     bool fp8_experts;
     uint64_t fingerprint; // Of every byte, and the same on both back ends.
-    void *memory;         // The one allocation that holds them all.
+    // The term of that sum for what no other rank holds. Adding the other ranks' terms gives the
+    // fingerprint of the whole model.
+    uint64_t own_fingerprint;
+    void *memory; // The one allocation that holds them all.
     size_t bytes;
 };
 

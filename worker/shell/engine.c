@@ -36,31 +36,62 @@ static int64_t given_or(int64_t given, int64_t otherwise) {
     return given >= 0 ? given : otherwise;
 }
 
-static enum status load_model(struct engine *engine, const struct worker_options *options,
-                              struct error *error) {
-    char *folder = NULL;
-    if (model_folder_resolve(options->model, &folder, error) != STATUS_OK) {
+enum status engine_configure(struct engine *engine, const struct worker_options *options,
+                             struct error *error) {
+    if (model_folder_resolve(options->model, &engine->folder, error) != STATUS_OK ||
+        model_config_load(engine->folder, &engine->config, error) != STATUS_OK) {
         return error->status;
     }
-    enum status status = model_config_load(folder, &engine->config, error);
     engine->config.fp8_cache = options->cache_quantization == QUANTIZATION_FP8;
-    if (status == STATUS_OK && options->context_tokens > engine->config.context_tokens) {
-        status = error_set(error, STATUS_INVALID_ARGUMENT,
-                           "--max-model-len %lld is more than the model's limit of %d",
-                           (long long)options->context_tokens, engine->config.context_tokens);
+    if (options->context_tokens > engine->config.context_tokens) {
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "--max-model-len %lld is more than the model's limit of %d",
+                         (long long)options->context_tokens, engine->config.context_tokens);
     }
-    if (status == STATUS_OK) {
-        status = device_open(options->device, (int32_t)options->gpu, &engine->device, error);
+    struct expert_split split = {(int32_t)options->expert_ranks, (int32_t)options->group_rank};
+    return model_config_split(&engine->config, split, error);
+}
+
+// The fingerprint is the whole model's, so that state moves between groups of any sizes.
+static enum status load_weights(struct engine *engine, const struct worker_options *options,
+                                struct group *group, struct error *error) {
+    struct weights_options source = {.folder = engine->folder,
+                                     .synthetic = options->synthetic_weights,
+                                     .fp8_experts = options->quantization == QUANTIZATION_FP8};
+    if (weights_load(engine->device, &engine->config, source, &engine->weights, error) !=
+        STATUS_OK) {
+        return error->status;
     }
-    if (status == STATUS_OK) {
-        log_info("running on %s", engine->device->name);
-        struct weights_options source = {.folder = folder,
-                                         .synthetic = options->synthetic_weights,
-                                         .fp8_experts = options->quantization == QUANTIZATION_FP8};
-        status = weights_load(engine->device, &engine->config, source, &engine->weights, error);
+    const struct weights *weights = engine->weights;
+    uint64_t fingerprint = weights->fingerprint - weights->own_fingerprint;
+    if (group_agree(group, "the model's weights", error, "hash %016llx",
+                    (unsigned long long)fingerprint) != STATUS_OK) {
+        return error->status;
     }
-    free(folder);
-    return status;
+    uint64_t terms[LIMIT_GROUP_RANKS];
+    group_gather(group, &weights->own_fingerprint, sizeof *terms, terms);
+    for (int32_t rank = 0; rank < group_size(group); rank++) {
+        fingerprint += terms[rank];
+    }
+    state_layout_init(&engine->layout, &engine->config, fingerprint);
+    return STATUS_OK;
+}
+
+static enum status open_executor(struct engine *engine, const struct worker_options *options,
+                                 struct group *group, struct capacity wanted, struct error *error) {
+    engine->step_tokens = engine->plan.chunk_tokens + wanted.lanes;
+    struct executor_limits limits = {.step_tokens = engine->step_tokens,
+                                     .lanes = wanted.lanes,
+                                     .context_tokens = wanted.context_tokens};
+    if (executor_open(engine->device, &engine->config, &engine->layout, engine->weights, limits,
+                      &engine->executor, error) != STATUS_OK) {
+        return error->status;
+    }
+    struct net_config net = {.device = engine->device,
+                             .transport = options->transport,
+                             .interface = options->transport_interface};
+    return engine->config.split.ranks > 1 ? executor_join(engine->executor, group, &net, error)
+                                          : STATUS_OK;
 }
 
 static int64_t free_bytes(struct device *device) {
@@ -162,11 +193,11 @@ static enum status open_pools(struct engine *engine, const struct worker_options
 }
 
 enum status engine_open(struct engine *engine, const struct worker_options *options,
-                        struct error *error) {
-    if (load_model(engine, options, error) != STATUS_OK) {
+                        struct group *group, struct error *error) {
+    if (device_open(options->device, (int32_t)options->gpu, &engine->device, error) != STATUS_OK) {
         return error->status;
     }
-    state_layout_init(&engine->layout, &engine->config, engine->weights->fingerprint);
+    log_info("running on %s", engine->device->name);
     struct defaults defaults = defaults_for(engine->device);
     struct capacity wanted = {
         .lanes = (int32_t)given_or(options->sequences, defaults.sequences),
@@ -179,13 +210,17 @@ enum status engine_open(struct engine *engine, const struct worker_options *opti
         .prefix_caching = !options->no_prefix_caching,
         .checkpoint_tokens = CHECKPOINT_TOKENS,
     };
+    const char *kind = engine->device->kind == DEVICE_CPU ? "cpu" : "cuda";
+    if (group_agree(group, "--device", error, "%s", kind) != STATUS_OK ||
+        group_agree(group, "--max-num-seqs", error, "%d", wanted.lanes) != STATUS_OK ||
+        group_agree(group, "--max-num-batched-tokens", error, "%d", engine->plan.chunk_tokens) !=
+            STATUS_OK ||
+        load_weights(engine, options, group, error) != STATUS_OK) {
+        return error->status;
+    }
     plan_times(engine, options);
-    struct executor_limits limits = {.step_tokens = engine->plan.chunk_tokens + wanted.lanes,
-                                     .lanes = wanted.lanes,
-                                     .context_tokens = wanted.context_tokens};
     int64_t free_before = free_bytes(engine->device);
-    if (executor_open(engine->device, &engine->config, &engine->layout, engine->weights, limits,
-                      &engine->executor, error) != STATUS_OK) {
+    if (open_executor(engine, options, group, wanted, error) != STATUS_OK) {
         return error->status;
     }
     // Bounded, because another process may be taking or freeing memory at the same moment.
@@ -202,6 +237,7 @@ enum status engine_open(struct engine *engine, const struct worker_options *opti
 
 void engine_close(struct engine *engine) {
     struct device *device = engine->device;
+    free(engine->folder);
     if (device == NULL) {
         return;
     }

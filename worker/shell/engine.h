@@ -14,18 +14,23 @@ struct arena {
 
 // Nothing in it changes once it is open, so any thread may read it.
 struct engine {
+    char *folder;
     struct device *device;
     struct model_config config;
     struct weights *weights;
     struct state_layout layout;
     struct executor *executor;
+    int32_t step_tokens;
     struct arena arenas[TIER_COUNT];
     struct scheduler_config plan; // But for its callback.
 };
 
-// Close it after a failure too.
+// The first reads the config, and the second does the rest, together with the group's other ranks.
+// Close the engine after a failure too.
+enum status engine_configure(struct engine *engine, const struct worker_options *options,
+                             struct error *error);
 enum status engine_open(struct engine *engine, const struct worker_options *options,
-                        struct error *error);
+                        struct group *group, struct error *error);
 void engine_close(struct engine *engine);
 
 // Where a place lies in its tier's arena, in the order that transfers, digests and files use. With

@@ -3,18 +3,51 @@
 #include "common/address.h"
 #include "common/arith.h"
 #include "common/flags.h"
+#include "common/limits.h"
 #include "common/log.h"
 #include "kernels/ops/batch.h"
 
 const char *const worker_roles[] = {"both", "prefill", "decode", NULL};
+const char *const worker_transports[] = {"auto", "rdma", "tcp", NULL};
 
 static const char *const devices[] = {"auto", "cpu", "cuda", NULL};
 static const char *const quantizations[] = {"none", "fp8", NULL};
 static const char *const cache_types[] = {"auto", "fp8", NULL};
-static const char *const transports[] = {"auto", "rdma", "tcp", NULL};
 
 static const double MOST_BYTES = 1e15;
 static const double MOST_SECONDS = 86400;
+
+int32_t worker_group_size(const struct worker_options *options) {
+    return (int32_t)options->expert_ranks;
+}
+
+static enum status check_group(const struct worker_options *options, struct error *error) {
+    int32_t size = worker_group_size(options);
+    if (options->group_rank >= size) {
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "--group-rank %lld is outside a group of %d, whose ranks count from 0",
+                         (long long)options->group_rank, size);
+    }
+    if (size == 1 || options->probe) {
+        return STATUS_OK;
+    }
+    if (options->group_leader == NULL) {
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "a group of %d needs --group-leader and, on each worker, its --group-rank",
+                         size);
+    }
+    if (address_check(options->group_leader, error) != STATUS_OK) {
+        return error_prefix(error, "--group-leader");
+    }
+    if (options->tls.certificate == NULL && !options->insecure_cluster &&
+        !rpc_address_is_private(options->group_leader)) {
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "anyone who reaches %s could join this group: give --cluster-cert, "
+                         "--cluster-key and --cluster-ca, or --insecure-cluster",
+                         options->group_leader);
+    }
+    return STATUS_OK;
+}
 
 static enum status check(struct worker_options *options, struct error *error) {
     struct rpc_tls *tls = &options->tls;
@@ -33,7 +66,7 @@ static enum status check(struct worker_options *options, struct error *error) {
                          "--cluster-cert, --cluster-key and --cluster-ca, or --insecure-cluster",
                          options->listen);
     }
-    return STATUS_OK;
+    return check_group(options, error);
 }
 
 static enum status parse(int argc, char **argv, struct worker_options *to, struct error *error) {
@@ -77,13 +110,25 @@ static enum status parse(int argc, char **argv, struct worker_options *to, struc
          .toggle = &to->no_prefix_caching},
         {"state-dir", "DIR", "Where saved contexts live.", .string = &to->state_dir},
         {"transport", NULL, "How state moves. auto never opens a TCP port.",
-         .choice = &to->transport, .choices = transports},
+         .choice = &to->transport, .choices = worker_transports},
         {"transport-interface", "NAME", "The interface for tcp, or an RDMA port such as mlx5_0:1.",
          .string = &to->transport_interface},
         {"transport-staging", NULL, "Always move state through pinned host memory.",
          .toggle = &to->transport_staging},
         {"transfer-timeout", "SECONDS", "How long a transfer may stall.",
          .real = &to->transfer_seconds, .least = 0.01, .most = MOST_SECONDS},
+        {"expert-parallel", "N", "The workers of its group, which split the routed experts.",
+         .integer = &to->expert_ranks, .least = 1, .most = LIMIT_GROUP_RANKS},
+        {"group-leader", "ADDR", "Where rank 0 listens for the group, on a port of its own.",
+         .string = &to->group_leader},
+        {"group-rank", "N", "This worker's place in the group, from 0.", .integer = &to->group_rank,
+         .most = LIMIT_GROUP_RANKS - 1},
+        {"group-timeout", "SECONDS", "How long to wait for the other ranks to arrive.",
+         .real = &to->group_seconds, .least = 1, .most = MOST_SECONDS},
+        {"worker-timeout", "SECONDS", "A rank that is silent for this long is taken for dead.",
+         .real = &to->silence_seconds, .least = 2, .most = MOST_SECONDS},
+        {"group-shares-gpu", NULL, "Lets ranks use the same GPU, through sockets. Slow; for tests.",
+         .toggle = &to->group_shares_gpu},
         {"cluster-cert", "FILE", "This worker's certificate, for mutual TLS.",
          .string = &to->tls.certificate},
         {"cluster-key", "FILE", "Its key.", .string = &to->tls.key},
@@ -120,6 +165,9 @@ enum status worker_options_parse(int argc, char **argv, struct worker_options *o
         .cache_bytes = -1,
         .host_cache_bytes = -1,
         .transfer_seconds = 10,
+        .expert_ranks = 1,
+        .group_seconds = 120,
+        .silence_seconds = 5,
         .grace_seconds = 25,
         .log_level = LOG_INFO,
     };

@@ -37,6 +37,12 @@ struct worker_options {
     double transfer_seconds;
     struct rpc_tls tls;
 
+    int64_t expert_ranks;
+    const char *group_leader;
+    int64_t group_rank;
+    double group_seconds;
+    double silence_seconds;
+
     double grace_seconds;
     int log_level;
     int log_format;
@@ -46,9 +52,13 @@ struct worker_options {
     bool no_prefix_caching;
     bool transport_staging;
     bool insecure_cluster;
+    bool group_shares_gpu;
 };
 
 extern const char *const worker_roles[];
+extern const char *const worker_transports[];
+
+int32_t worker_group_size(const struct worker_options *options);
 
 enum status worker_options_parse(int argc, char **argv, struct worker_options *options,
                                  struct error *error);

@@ -15,6 +15,10 @@ static enum status weight_bytes(const struct worker_options *options, uint64_t *
     struct model_config config;
     enum status status = model_config_load(folder, &config, error);
     if (status == STATUS_OK) {
+        int32_t ranks = (int32_t)options->expert_ranks; // The last holds the most.
+        status = model_config_split(&config, (struct expert_split){ranks, ranks - 1}, error);
+    }
+    if (status == STATUS_OK) {
         struct weights_options wanted = {.folder = folder,
                                          .synthetic = options->synthetic_weights,
                                          .fp8_experts = options->quantization == QUANTIZATION_FP8};

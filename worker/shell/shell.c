@@ -30,7 +30,7 @@ static void act(void *context, const struct action *action) {
     }
     switch (action->kind) {
     case ACTION_LAUNCH:
-        steps_send(shell, action->plan);
+        lockstep_submit(shell->lockstep, action->plan);
         break;
     case ACTION_DIGEST:
         mover_digest(shell, action);
@@ -62,8 +62,11 @@ static void on_wake(evutil_socket_t unused, short what, void *context) {
     (void)what;
     struct shell *shell = context;
     int64_t now_ns = clock_now_ns();
+    if (lockstep_draining(shell->lockstep) && !agent_draining(shell->agent)) {
+        agent_drain(shell->agent);
+    }
     int64_t next_ns = agent_advance(shell->agent, now_ns);
-    steps_await(shell);
+    steps_advance(shell);
     if (shell->health != NULL) {
         health_update(shell->health, !agent_draining(shell->agent),
                       now_ns - scheduler_load(shell->scheduler, now_ns).step_age_ns);
@@ -73,7 +76,8 @@ static void on_wake(evutil_socket_t unused, short what, void *context) {
             log_info("draining, for at most %g s", shell->options->grace_seconds);
             shell->leave_ns = now_ns + (int64_t)(shell->options->grace_seconds * NS_PER_S);
         }
-        if (agent_drained(shell->agent, now_ns) || now_ns >= shell->leave_ns) {
+        shell->group_drained = lockstep_drain(shell->lockstep, agent_drained(shell->agent, now_ns));
+        if (shell->group_drained || now_ns >= shell->leave_ns) {
             event_base_loopbreak(shell->base);
         }
         next_ns = MIN(next_ns, shell->leave_ns);
@@ -107,6 +111,7 @@ static void open_agent(struct shell *shell) {
     arc4random_buf(&hello->instance, sizeof hello->instance);
     gethostname(shell->host, sizeof shell->host - 1);
     hello->role = shell->options->role;
+    hello->group = shell->group_id;
     hello->pid = getpid();
     hello->host = shell->host;
     hello->device = engine->device->name;
@@ -152,10 +157,13 @@ static enum status open_parts(struct shell *shell, struct error *error) {
         (options->health != NULL &&
          health_open(options->health, &shell->health, error) != STATUS_OK) ||
         (options->state_dir != NULL && store_open(shell, error) != STATUS_OK) ||
-        engine_open(&shell->engine, options, error) != STATUS_OK ||
+        engine_configure(&shell->engine, options, error) != STATUS_OK ||
+        ranks_open(shell, error) != STATUS_OK ||
+        engine_open(&shell->engine, options, shell->group, error) != STATUS_OK ||
         mover_open(shell, error) != STATUS_OK || open_net(shell, error) != STATUS_OK) {
         return error->status;
     }
+    steps_open(shell);
     open_agent(shell);
     sessions_open(shell);
     return STATUS_OK;
@@ -188,7 +196,7 @@ static void serve(struct shell *shell) {
 }
 
 // Threads stop first, and then their last completions are heard.
-static void close_parts(struct shell *shell) {
+static void close_parts(struct shell *shell, const struct error *cause) {
     shell->stopping = true;
     sessions_finish(shell);
     peers_disconnect(shell);
@@ -196,7 +204,10 @@ static void close_parts(struct shell *shell) {
     if (shell->net != NULL) {
         net_close(shell->net);
     }
-    steps_stop(shell);
+    if (shell->steps != NULL) {
+        steps_stop(shell);
+    }
+    ranks_close(shell, cause);
     if (shell->mover != NULL) {
         mover_close(shell);
     }
@@ -206,6 +217,9 @@ static void close_parts(struct shell *shell) {
     mailbox_destroy(shell->mailbox);
     if (shell->agent != NULL) {
         agent_destroy(shell->agent);
+    }
+    if (shell->lockstep != NULL) {
+        lockstep_destroy(shell->lockstep);
     }
     free(shell->steps);
     free(shell->store);
@@ -219,19 +233,19 @@ static void close_parts(struct shell *shell) {
 }
 
 enum status shell_run(const struct worker_options *options, struct error *error) {
+    ranks_prepare_environment(options);
     struct shell *shell = alloc_array(1, sizeof *shell);
     shell->options = options;
     shell->base = event_base_new();
     shell->wake = evtimer_new(shell->base, on_wake, shell);
     shell->mailbox = mailbox_create(shell->base);
     shell->rpc = rpc_create(shell->base);
-    steps_open(shell);
     peers_open(shell);
     enum status status = open_parts(shell, error);
     if (status == STATUS_OK) {
         serve(shell);
     }
-    close_parts(shell);
+    close_parts(shell, status == STATUS_OK ? NULL : error);
     event_free(shell->wake);
     event_base_free(shell->base);
     free(shell);

@@ -4,6 +4,7 @@
 
 #include "common/id_map.h"
 #include "worker/agent/agent.h"
+#include "worker/core/lockstep.h"
 #include "worker/net/net.h"
 #include "worker/shell/courier.h"
 #include "worker/shell/engine.h"
@@ -21,6 +22,11 @@ struct shell {
     struct net *net;
     struct agent *agent;
     struct scheduler *scheduler;
+    struct group *group;
+    uint64_t group_id; // For coordinators.
+    char *meeting_address;
+    struct lockstep *lockstep;
+    bool group_drained;
     struct event *wake;
     int64_t leave_ns; // When the grace period ends; 0 before it starts.
     bool stopping;    // No more work is started.
@@ -54,12 +60,20 @@ void sessions_open(struct shell *shell);
 void sessions_send(void *context, uint64_t session, const Deltad__Worker__PackedEvents *events);
 void sessions_finish(struct shell *shell);
 
+// ---- ranks.c: the group ----
+
+// Before there are other threads.
+void ranks_prepare_environment(const struct worker_options *options);
+enum status ranks_open(struct shell *shell, struct error *error);
+void ranks_tell(void *context, const struct note *note);
+// Once no step runs. `cause` is NULL unless the worker failed to start.
+void ranks_close(struct shell *shell, const struct error *cause);
+
 // ---- steps.c: the executor's thread ----
 
 void steps_open(struct shell *shell);
-void steps_send(struct shell *shell, struct plan *plan);
 // Call after each advance. The thread blocks on a step only once the next has been launched.
-void steps_await(struct shell *shell);
+void steps_advance(struct shell *shell);
 void steps_stop(struct shell *shell);
 
 // ---- mover.c: digests, and copies between tiers ----

@@ -1,9 +1,15 @@
-// Runs the scheduler's plans on the executor's thread.
+// Runs the group's steps on the executor's thread.
+#include <event2/event.h>
 #include <stdlib.h>
 
 #include "common/alloc.h"
 #include "common/clock.h"
 #include "worker/shell/shell.h"
+
+enum {
+    TALLY_US = 500000,
+    TALLIES_AFTER_STEP = 2, // The last step may still be running at the first.
+};
 
 struct flight {
     struct shell *shell;
@@ -20,6 +26,10 @@ struct steps {
     uint64_t awaited;
     uint64_t delivered;
     int64_t finished_ns; // The courier's own.
+
+    struct event *tally_timer;
+    int32_t tallies_due; // While it is not 0, the timer is set or a tally is under way.
+    struct expert_tally tally;
 };
 
 static void launch(void *job) {
@@ -29,7 +39,7 @@ static void launch(void *job) {
     plan_free(flight->plan);
 }
 
-// The results need no copy: their memory is next used by a step that is planned from them.
+// The results need no copy: their memory is next used by a step that is launched after delivery.
 static void finish(void *job) {
     struct flight *flight = job;
     struct steps *steps = flight->shell->steps;
@@ -48,7 +58,9 @@ static void deliver(void *job) {
     struct flight *flight = job;
     struct shell *shell = flight->shell;
     shell->steps->delivered++;
-    scheduler_step_done(shell->scheduler, flight->results, flight->duration_ns, clock_now_ns());
+    if (lockstep_finish(shell->lockstep, &flight->duration_ns)) {
+        scheduler_step_done(shell->scheduler, flight->results, flight->duration_ns, clock_now_ns());
+    }
     shell_wake(shell);
 }
 
@@ -57,28 +69,93 @@ static void await_oldest(struct steps *steps) {
                  &steps->flights[steps->awaited++ % EXECUTOR_DEPTH]);
 }
 
-void steps_open(struct shell *shell) {
-    shell->steps = alloc_array(1, sizeof *shell->steps);
-    shell->steps->courier = courier_start("executor", shell->mailbox);
+static void await_all(struct steps *steps) {
+    while (steps->awaited < steps->sent) {
+        await_oldest(steps);
+    }
 }
 
-void steps_send(struct shell *shell, struct plan *plan) {
+static void take_tally(void *job) {
+    struct shell *shell = job;
+    struct error error;
+    if (executor_tally(shell->engine.executor, &shell->steps->tally, &error) != STATUS_OK) {
+        shell_die(&error);
+    }
+}
+
+static void tell_tally(void *job) {
+    struct shell *shell = job;
     struct steps *steps = shell->steps;
+    if (shell->stopping) {
+        return;
+    }
+    const struct model_config *config = &shell->engine.config;
+    struct expert_run held = model_config_held_experts(config);
+    Deltad__Worker__ExpertLoad load = DELTAD__WORKER__EXPERT_LOAD__INIT;
+    load.rank = config->split.rank;
+    load.first_expert = held.first;
+    load.tokens = steps->tally.tokens + held.first;
+    load.n_tokens = held.count;
+    load.exchange_bytes = steps->tally.exchange_bytes;
+    load.exchange_ns = steps->tally.exchange_ns;
+    agent_tell_experts(shell->agent, &load, clock_now_ns());
+    shell_wake(shell);
+    if (--steps->tallies_due > 0) {
+        evtimer_add(steps->tally_timer, &(struct timeval){.tv_usec = TALLY_US});
+    }
+}
+
+static void on_tally_timer(evutil_socket_t unused, short what, void *context) {
+    (void)unused;
+    (void)what;
+    struct shell *shell = context;
+    courier_send(shell->steps->courier, take_tally, tell_tally, shell);
+}
+
+static void send_plan(void *context, struct plan *plan) {
+    struct shell *shell = context;
+    struct steps *steps = shell->steps;
+    if (executor_launch_waits(shell->engine.executor, plan)) {
+        await_all(steps); // Or it would hold their tokens up.
+    }
     struct flight *flight = &steps->flights[steps->sent++ % EXECUTOR_DEPTH];
     *flight = (struct flight){.shell = shell, .plan = plan};
     courier_send(steps->courier, launch, NULL, flight);
     if (shell->engine.device->kind == DEVICE_CPU) {
-        await_oldest(steps); // The launch does the work, so the next would hold these tokens up.
+        await_all(steps); // The launch does the work.
     }
+    if (steps->tallies_due == 0) {
+        evtimer_add(steps->tally_timer, &(struct timeval){.tv_usec = TALLY_US});
+    }
+    steps->tallies_due = 1 + TALLIES_AFTER_STEP; // One may be under way.
 }
 
-void steps_await(struct shell *shell) {
+void steps_open(struct shell *shell) {
+    shell->steps = alloc_array(1, sizeof *shell->steps);
+    shell->steps->courier = courier_start("executor", shell->mailbox);
+    shell->steps->tally_timer = evtimer_new(shell->base, on_tally_timer, shell);
+    const struct engine *engine = &shell->engine;
+    shell->lockstep = lockstep_create(&(struct lockstep_config){
+        .size = engine->config.split.ranks,
+        .rank = engine->config.split.rank,
+        .depth = EXECUTOR_DEPTH,
+        .most_tokens = engine->step_tokens,
+        .tell = ranks_tell,
+        .launch = send_plan,
+        .context = shell,
+    });
+}
+
+void steps_advance(struct shell *shell) {
     struct steps *steps = shell->steps;
-    if (steps->awaited == steps->delivered && steps->awaited < steps->sent) {
+    lockstep_advance(shell->lockstep);
+    if (steps->awaited == steps->delivered && lockstep_should_await(shell->lockstep)) {
         await_oldest(steps);
     }
 }
 
 void steps_stop(struct shell *shell) {
+    await_all(shell->steps);
     courier_stop(shell->steps->courier);
+    event_free(shell->steps->tally_timer);
 }
