@@ -1,5 +1,5 @@
-"""The published shape in bf16, with seeded weights, as one worker and then as two ranks. On a single
-GPU it needs an H200's memory."""
+"""The published shape in bf16, with seeded weights, as two ranks and then as one worker. On a
+single GPU it needs the memory of an H200."""
 
 import re
 
