@@ -1,6 +1,8 @@
 // Whole steps of a model with synthetic weights, with no scheduler or client.
 //
-//   bench_model CONFIG_FOLDER CASE...    where a case is prefill:TOKENS or decode:ROWS:CONTEXT
+//   bench_model CONFIG_FOLDER CASE...
+//
+// A case is prefill:TOKENS, decode:ROWS:CONTEXT, or chunk:END for the prompt step that ends there.
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,8 +14,9 @@
 
 enum {
     STEP_TOKENS = 8192,
-    LANES = 256,
-    PAGES = 8704,
+    LANES = 64,
+    MOST_PAGES = 32768,
+    SPARE_BYTES = 1 << 30, // For graphs and kernels.
     DECODE_STEPS = 32,
     CHECKED_TOKENS = 48,
     CHECK_DEPTH = 1000,
@@ -26,6 +29,7 @@ struct bench {
     struct rig *rig;
     struct model_config config;
     struct executor *executor;
+    int32_t page_count;
     int32_t *tokens;
     int32_t *numbers; // Serves as lists of pages and lanes.
     double error;
@@ -145,9 +149,14 @@ static void run_case(struct bench *bench, const char *name) {
     double ms = 0;
     if (sscanf(name, "prefill:%d", &tokens) == 1 && tokens <= bench->config.context_tokens) {
         ms = time_prefill_ms(bench, tokens);
+    } else if (sscanf(name, "chunk:%d", &tokens) == 1 && tokens >= STEP_TOKENS &&
+               tokens <= bench->config.context_tokens) {
+        int64_t start_ns = clock_now_ns();
+        run_prompt_part(bench, tokens - STEP_TOKENS, STEP_TOKENS, 0);
+        ms = (double)(clock_now_ns() - start_ns) / NS_PER_MS;
     } else if (sscanf(name, "decode:%d:%d", &rows, &tokens) == 2 && rows <= LANES &&
                tokens >= DECODE_STEPS && tokens <= bench->config.context_tokens &&
-               rows * CEIL_DIV(tokens, PAGE_TOKENS) <= PAGES) {
+               rows * CEIL_DIV(tokens, PAGE_TOKENS) <= bench->page_count) {
         ms = time_decode_ms(bench, rows, tokens);
         report_experts_hit(bench, rows, tokens);
     } else {
@@ -156,20 +165,28 @@ static void run_case(struct bench *bench, const char *name) {
     rig_report(bench->rig, name, ms, bench->error, CHECK_BOUND);
 }
 
-// Decode cases start from seeded latents, as their speed does not depend on the values.
+// Cases at depth start from seeded latents, as their speed does not depend on the values.
 static void start(struct bench *bench, const struct state_layout *layout) {
     struct rig *rig = bench->rig;
-    size_t latent_count = PAGES * layout->page_bytes / sizeof(bf16);
-    struct state_pools pools = {rig_zeroed(rig, LANES * layout->slot_bytes), LANES,
-                                (char *)rig_random_bf16(rig, 1, 0, 1.7F, latent_count), PAGES};
+    struct state_pools pools = {.slots = rig_zeroed(rig, LANES * layout->slot_bytes),
+                                .slot_count = LANES};
+    size_t free_bytes = 0;
+    size_t total_bytes = 0;
+    rig->device->memory(rig->device, &free_bytes, &total_bytes);
+    bench->page_count =
+        (int32_t)MIN((free_bytes - SPARE_BYTES) / MAX(layout->page_bytes, 1), MOST_PAGES);
+    size_t latent_count = bench->page_count * layout->page_bytes / sizeof(bf16);
+    pools.pages = (char *)rig_random_bf16(rig, 1, 0, 1.7F, latent_count);
+    pools.page_count = bench->page_count;
+    fprintf(stderr, "the cache holds %d tokens\n", bench->page_count * PAGE_TOKENS);
     require(executor_start(bench->executor, pools, &failure));
 
     bench->tokens = rig_host(rig, (bench->config.context_tokens + 1) * sizeof *bench->tokens);
     for (int32_t i = 0; i <= bench->config.context_tokens; i++) {
         bench->tokens[i] = (int32_t)(seeded_bits(2, i) % bench->config.vocab);
     }
-    bench->numbers = rig_host(rig, PAGES * sizeof *bench->numbers);
-    for (int32_t i = 0; i < PAGES; i++) {
+    bench->numbers = rig_host(rig, MOST_PAGES * sizeof *bench->numbers);
+    for (int32_t i = 0; i < MOST_PAGES; i++) {
         bench->numbers[i] = i;
     }
     struct plan_lane *lanes = rig_host(rig, LANES * sizeof *lanes);
@@ -184,7 +201,7 @@ static void start(struct bench *bench, const struct state_layout *layout) {
 
 int main(int argc, char **argv) {
     if (argc < 3) {
-        fputs("usage: bench_model CONFIG_FOLDER prefill:TOKENS|decode:ROWS:CONTEXT...\n", stderr);
+        fputs("usage: bench_model CONFIG_FOLDER CASE...\n", stderr);
         return EXIT_FAILURE;
     }
     struct bench bench = {.rig = rig_open(DEVICE_AUTO, rig_full_limits(1))};
