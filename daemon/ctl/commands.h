@@ -10,6 +10,7 @@ command_fn command_chat;
 command_fn command_workers;
 command_fn command_drain;
 command_fn command_bench;
+command_fn command_plan;
 command_fn command_doctor;
 command_fn command_context;
 

@@ -6,7 +6,7 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/model_folder.h"
-#include "worker/shell/sizing.h"
+#include "worker/model/sizing.h"
 
 enum {
     RESERVE_TOKENS = 2048,
@@ -15,8 +15,6 @@ enum {
 };
 
 static const int64_t GIB = INT64_C(1) << 30;
-// The CUDA context, recorded steps and UCX's buffers, which nothing else counts.
-static const int64_t UNCOUNTED_BYTES = INT64_C(3) << 29;
 // Soft-RoCE reaches twice this; a transfer that is slower has failed.
 static const double SLOWEST_BYTES_PER_NS = 0.01;
 
@@ -28,8 +26,9 @@ struct defaults {
 };
 
 static struct defaults defaults_for(const struct device *device) {
-    return device->kind == DEVICE_CPU ? (struct defaults){64, 1024, 0, 50}
-                                      : (struct defaults){256, 8192, 4 * GIB, 600e3};
+    return device->kind == DEVICE_CPU
+               ? (struct defaults){64, 1024, 0, 50}
+               : (struct defaults){SIZING_GPU_LANES, SIZING_GPU_CHUNK_TOKENS, 4 * GIB, 600e3};
 }
 
 static int64_t given_or(int64_t given, int64_t otherwise) {
@@ -114,7 +113,7 @@ static uint64_t cache_bytes(const struct engine *engine, const struct worker_opt
     }
     int64_t allowed = (int64_t)((double)total * options->memory_share) -
                       (int64_t)engine->weights->bytes - working_bytes;
-    return MAX(MIN(allowed, (int64_t)free) - UNCOUNTED_BYTES, 0);
+    return MAX(MIN(allowed, (int64_t)free) - SIZING_UNCOUNTED_BYTES, 0);
 }
 
 static enum status open_arena(struct engine *engine, enum tier tier, struct tier_size size,

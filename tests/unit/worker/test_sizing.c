@@ -6,7 +6,7 @@
 #include <cmocka.h>
 
 #include "common/arith.h"
-#include "worker/shell/sizing.h"
+#include "worker/model/sizing.h"
 
 enum {
     MILLION = 1 << 20

@@ -4,6 +4,13 @@
 #include "worker/core/scheduler.h"
 #include "worker/model/layout.h"
 
+enum {
+    SIZING_GPU_LANES = 256, // The defaults of --max-num-seqs and --max-num-batched-tokens.
+    SIZING_GPU_CHUNK_TOKENS = 8192,
+    // The CUDA context, recorded steps and UCX's buffers, which nothing else counts.
+    SIZING_UNCOUNTED_BYTES = 3 << 29,
+};
+
 struct capacity {
     struct tier_size size;
     int32_t lanes;

@@ -1,4 +1,4 @@
-#include "worker/shell/sizing.h"
+#include "worker/model/sizing.h"
 
 #include "common/arith.h"
 

@@ -1,0 +1,1 @@
+deltad_library(daemon_plan worker_model)

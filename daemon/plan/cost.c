@@ -1,0 +1,161 @@
+#include "daemon/plan/cost.h"
+
+#include <math.h>
+
+#include "worker/model/sizing.h"
+
+#define GIB 1073741824.0
+
+// An H100 copies 3.0 TB/s, and an H200 4.27.
+const struct gpu cost_h100 = {79 * GIB, 3.0 / 4.27};
+const struct gpu cost_h200 = {139 * GIB, 1};
+
+// The rates of our kernels on an H200, from bench/kernels.
+static const double DENSE_BYTES_PER_S = 4.2e12;
+static const double DENSE_OPERATIONS_PER_S = 650e12;
+static const double KDA_BYTES_PER_S = 3.83e12;
+static const double KDA_HEAD_TOKEN_S = 1.3e-9;
+static const double MLA_BYTES_PER_S = 4.36e12;
+static const double MLA_FP8_LINE_FACTOR = 1.15; // An FP8 line saves memory, but takes longer.
+static const double MLA_OPERATIONS_PER_S = 690e12;
+static const double MOE_BYTES_PER_S = 4.45e12;
+static const double MOE_FP8_BYTES_PER_S = 4.05e12;
+static const double MOE_START_S = 5e-6;
+static const double MOE_TOKEN_S = 15e-9; // Routing, sorting and summing.
+
+// Fitted to the whole model: what the kernels above leave out.
+static const double LAYER_START_S = 4.5e-6;
+static const double STEP_FACTOR = 1.07;
+
+// Assumed, since no exchange has been timed between GPUs.
+static const double EXCHANGE_START_S = 25e-6;
+
+enum {
+    LEAST_CHUNK_TOKENS = 64
+};
+
+static double read_s(const struct replica *replica, double bytes, double h200_bytes_per_s) {
+    return bytes / (h200_bytes_per_s * replica->gpu.memory_speed);
+}
+
+static double product_s(double weights, double tokens) {
+    return 2 * weights * tokens / DENSE_OPERATIONS_PER_S;
+}
+
+static double dense_s(const struct replica *replica, double weights, double tokens) {
+    return fmax(read_s(replica, weights * sizeof(bf16), DENSE_BYTES_PER_S),
+                product_s(weights, tokens));
+}
+
+double cost_kda_s(const struct replica *replica, struct step_work work) {
+    int32_t heads = replica->config->kda_heads;
+    double state_bytes = (double)(KDA_MATRIX_BYTES(heads) + KDA_HISTORY_BYTES(heads));
+    return work.rows * fmax(read_s(replica, 2 * state_bytes, KDA_BYTES_PER_S),
+                            work.row_tokens * heads * KDA_HEAD_TOKEN_S);
+}
+
+static double expansion_weights(const struct model_config *config) {
+    return (double)config->mla_heads * (MLA_HEAD_KEY_DIM + MLA_VALUE_DIM) * MLA_LATENT_DIM;
+}
+
+double cost_mla_s(const struct replica *replica, struct step_work work) {
+    const struct model_config *config = replica->config;
+    double lines = work.rows * (work.depth + work.row_tokens);
+    if (work.row_tokens <= 1) {
+        return read_s(replica, lines * MLA_BF16_LINE_BYTES, MLA_BYTES_PER_S) *
+               (config->fp8_cache ? MLA_FP8_LINE_FACTOR : 1);
+    }
+    double pairs = work.rows * work.row_tokens * (work.depth + work.row_tokens / 2);
+    return 2 * pairs * config->mla_heads * (MLA_QUERY_DIM + MLA_VALUE_DIM) / MLA_OPERATIONS_PER_S +
+           product_s(expansion_weights(config), lines);
+}
+
+// Routing is taken to be even. The step waits for the rank whose experts are hit most, which chance
+// puts about sqrt(2 ln ranks) deviations above the mean.
+static double experts_hit(const struct replica *replica, double tokens) {
+    struct moe_shape moe = replica->config->moe;
+    double held = ceil((double)moe.experts / replica->ranks);
+    double chance = 1 - pow(1 - (double)moe.experts_per_token / moe.experts, tokens);
+    double excess = sqrt(2 * log(replica->ranks) * held * chance * (1 - chance));
+    return fmin(held * chance + excess, held);
+}
+
+double cost_moe_s(const struct replica *replica, struct step_work work) {
+    struct moe_shape moe = replica->config->moe;
+    double weights = 3.0 * moe.width * replica->config->hidden;
+    double tokens = work.rows * work.row_tokens;
+    double read = weights * (experts_hit(replica, tokens * work.busy_ranks) + moe.shared_experts);
+    double reading_s = replica->fp8_experts ? read_s(replica, read, MOE_FP8_BYTES_PER_S)
+                                            : read_s(replica, read * sizeof(bf16), MOE_BYTES_PER_S);
+    double picks = moe.experts_per_token * work.busy_ranks / replica->ranks + moe.shared_experts;
+    // Reading and multiplying overlap, but not wholly.
+    return MOE_START_S + tokens * MOE_TOKEN_S +
+           hypot(reading_s, product_s(weights, tokens * picks));
+}
+
+// In decode a token goes to every rank, and in prefill to those that hold one of its experts.
+double cost_exchange_bytes(const struct replica *replica, struct step_work work) {
+    const struct model_config *config = replica->config;
+    double missed =
+        work.row_tokens <= 1 ? 0 : pow(1 - 1.0 / replica->ranks, config->moe.experts_per_token);
+    size_t line_bytes = 2 * sizeof(bf16) * config->hidden +
+                        PICKS_PER_LINE(config->moe) * sizeof(struct expert_pick);
+    return (replica->ranks - 1) * (1 - missed) * (double)line_bytes;
+}
+
+// A prefill step exchanges its counts first.
+static double exchange_s(const struct replica *replica, struct step_work work) {
+    if (replica->ranks == 1) {
+        return 0;
+    }
+    double bytes = work.rows * work.row_tokens * cost_exchange_bytes(replica, work);
+    return (work.row_tokens <= 1 ? 2 : 3) * EXCHANGE_START_S + bytes / replica->link_bytes_per_s;
+}
+
+static double mixer_s(const struct replica *replica, enum mixer_kind kind, struct step_work work) {
+    const struct model_config *config = replica->config;
+    double tokens = work.rows * work.row_tokens;
+    if (kind == MIXER_KDA) {
+        int32_t width = KDA_PROJECTED_WIDTH(config->kda_heads) + config->kda_heads * KDA_HEAD_DIM;
+        return dense_s(replica, (double)width * config->hidden, tokens) + cost_kda_s(replica, work);
+    }
+    double width = MLA_PROJECTED_WIDTH(config->mla_heads) + config->mla_heads * MLA_VALUE_DIM;
+    return dense_s(replica, width * config->hidden, tokens) +
+           dense_s(replica, expansion_weights(config), 1) + cost_mla_s(replica, work);
+}
+
+double cost_step_s(const struct replica *replica, struct step_work work) {
+    const struct model_config *config = replica->config;
+    double mixers_s[] = {[MIXER_KDA] = mixer_s(replica, MIXER_KDA, work),
+                         [MIXER_MLA] = mixer_s(replica, MIXER_MLA, work)};
+    double ffns_s[] = {
+        [FFN_DENSE] = dense_s(replica, 3.0 * config->dense_width * config->hidden,
+                              work.rows * work.row_tokens),
+        [FFN_MOE] =
+            config->moe.experts == 0 ? 0 : cost_moe_s(replica, work) + exchange_s(replica, work),
+    };
+    double total_s = dense_s(replica, (double)config->vocab * config->hidden, work.rows);
+    for (int32_t i = 0; i < config->layer_count; i++) {
+        total_s +=
+            LAYER_START_S + mixers_s[config->layers[i].mixer] + ffns_s[config->layers[i].ffn];
+    }
+    return total_s * STEP_FACTOR;
+}
+
+struct step_work cost_chunk(const struct replica *replica, struct step_work work, double budget_s) {
+    work.row_tokens = fmin(work.row_tokens, SIZING_GPU_CHUNK_TOKENS);
+    double affordable = floor(work.row_tokens * budget_s / cost_step_s(replica, work));
+    work.row_tokens = fmin(work.row_tokens, fmax(affordable, LEAST_CHUNK_TOKENS));
+    return work;
+}
+
+double cost_prefill_s(const struct replica *replica, struct step_work work, double budget_s) {
+    double total_s = 0;
+    while (work.row_tokens > 0) {
+        struct step_work chunk = cost_chunk(replica, work, budget_s);
+        total_s += cost_step_s(replica, chunk);
+        work.depth += chunk.row_tokens;
+        work.row_tokens -= chunk.row_tokens;
+    }
+    return total_s;
+}

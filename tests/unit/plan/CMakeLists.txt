@@ -1,0 +1,1 @@
+deltad_tests(plan daemon_plan)

@@ -1,0 +1,212 @@
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "common/arith.h"
+#include "daemon/plan/forecast.h"
+
+enum {
+    K = 1024,
+    MILLION = K * K,
+};
+
+static struct model_config config = {
+    .hidden = 2304,
+    .vocab = 163840,
+    .context_tokens = MILLION,
+    .kda_heads = 32,
+    .mla_heads = 32,
+    .dense_width = 9216,
+    .moe = {.experts = 256, .shared_experts = 1, .experts_per_token = 8, .width = 1024},
+    .layer_count = 27,
+};
+static struct state_layout layout;
+
+static int set_up(void **state) {
+    (void)state;
+    for (int32_t i = 0; i < config.layer_count; i++) {
+        bool mla = i % 4 == 3 || i == config.layer_count - 1;
+        config.layers[i] =
+            (struct layer_config){mla ? MIXER_MLA : MIXER_KDA, i == 0 ? FFN_DENSE : FFN_MOE};
+    }
+    state_layout_init(&layout, &config, 0);
+    return 0;
+}
+
+static struct scenario h200s(int32_t gpus, int32_t prompt_tokens, int32_t output_tokens,
+                             int32_t concurrency) {
+    struct replica replica = {&config, &layout, cost_h200, 50e9, false, 1};
+    return (struct scenario){replica, gpus, 0.9, prompt_tokens, output_tokens, concurrency};
+}
+
+static void assert_near(double predicted, double expected, double tolerance) {
+    print_message("%10.4g predicted, %10.4g expected\n", predicted, expected);
+    assert_true(fabs(predicted / expected - 1) <= tolerance);
+}
+
+// Milliseconds on an H200. The model's rates come from these, so this guards its arithmetic.
+static void steps_are_within_a_tenth_of_measurements(void **state) {
+    (void)state;
+    const struct {
+        double (*cost_s)(const struct replica *, struct step_work);
+        bool fp8;
+        struct step_work work;
+        double ms;
+    } cases[] = {
+        {cost_kda_s, false, {1, 1, 8 * K, 0}, 0.34},
+        {cost_kda_s, false, {1, 256, 1, 0}, 0.29},
+        {cost_mla_s, false, {1, 1, 8 * K, 0}, 1.149},
+        {cost_mla_s, false, {1, 1, 128 * K, 0}, 256},
+        {cost_mla_s, false, {1, 1, 1, MILLION}, 0.277},
+        {cost_moe_s, false, {1, 1, 1, 0}, 0.033},
+        {cost_moe_s, false, {1, 16, 1, 0}, 0.337},
+        {cost_moe_s, false, {1, 64, 1, 0}, 0.715},
+        {cost_moe_s, false, {1, 256, 1, 0}, 0.849},
+        {cost_moe_s, false, {1, 1, 2 * K, 0}, 1.004},
+        {cost_moe_s, false, {1, 1, 8 * K, 0}, 1.836},
+        {cost_moe_s, true, {1, 1, 1, 0}, 0.0216},
+        {cost_moe_s, true, {1, 64, 1, 0}, 0.401},
+        {cost_moe_s, true, {1, 1, 8 * K, 0}, 1.859},
+        {cost_step_s, false, {1, 1, 1, 4 * K}, 1.85},
+        {cost_step_s, false, {1, 1, 1, 128 * K}, 2.19},
+        {cost_step_s, false, {1, 1, 1, MILLION}, 4.0},
+        {cost_step_s, false, {1, 4, 1, K}, 4.06},
+        {cost_step_s, false, {1, 8, 1, K}, 6.8},
+        {cost_step_s, false, {1, 64, 1, 8 * K}, 22.5},
+    };
+    struct replica replica = h200s(1, 1, 1, 1).replica;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        replica.fp8_experts = cases[i].fp8;
+        assert_near(cases[i].cost_s(&replica, cases[i].work) * 1e3, cases[i].ms, 0.1);
+    }
+}
+
+static void first_tokens_are_within_a_tenth_of_measurements(void **state) {
+    (void)state;
+    const int32_t cases[][2] = {{2 * K, 39}, {8 * K, 100}, {32 * K, 487}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct scenario scenario = h200s(1, cases[i][0], 1, 1);
+        assert_near(forecast_best(&scenario, FAMILY_REPLICAS).first_token_s * 1e3, cases[i][1],
+                    0.1);
+    }
+}
+
+// Output tokens a second, from deltactl bench against one H200. No constant was fitted to these.
+static void throughput_is_within_a_tenth_of_measurements(void **state) {
+    (void)state;
+    const int32_t cases[][2] = {{1, 476},   {4, 854},    {16, 1285},
+                                {64, 2295}, {128, 3277}, {256, 4405}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct scenario scenario = h200s(1, K, 128, cases[i][0]);
+        assert_near(forecast_best(&scenario, FAMILY_REPLICAS).tokens_per_s, cases[i][1], 0.1);
+    }
+}
+
+static void an_h100_needs_fp8_or_a_group(void **state) {
+    (void)state;
+    struct scenario scenario = h200s(1, MILLION - K, K, 1);
+    struct fit fit = forecast_fit(&scenario, 1);
+    assert_near(fit.weight_bytes, 98e9, 0.01);
+    assert_int_equal(fit.context_tokens, MILLION);
+
+    scenario.replica.gpu = cost_h100;
+    assert_int_equal(forecast_fit(&scenario, 1).context_tokens, 0);
+    for (int family = 0; family < FAMILY_COUNT; family++) {
+        assert_true(forecast_best(&scenario, family).tokens_per_s == 0);
+    }
+    scenario.gpus = 2;
+    assert_near(forecast_fit(&scenario, 2).weight_bytes, 51e9, 0.01);
+    assert_int_equal(forecast_best(&scenario, FAMILY_GROUPS).decode.ranks, 2);
+
+    scenario.replica.fp8_experts = true;
+    fit = forecast_fit(&scenario, 1);
+    assert_near(fit.weight_bytes, 51e9, 0.01);
+    assert_int_equal(fit.sequences, 1);
+}
+
+static void a_small_cache_cuts_the_context(void **state) {
+    (void)state;
+    struct scenario scenario = h200s(1, MILLION - K, K, 1);
+    scenario.memory_share = 0.72;
+    struct fit fit = forecast_fit(&scenario, 1);
+    assert_in_range(fit.context_tokens, 128 * K, fit.cache_bytes / layout.token_bytes);
+    assert_int_equal(fit.sequences, 0);
+}
+
+static void requests_that_do_not_fit_wait(void **state) {
+    (void)state;
+    struct scenario scenario = h200s(1, 128 * K, K, 1);
+    scenario.concurrency = forecast_fit(&scenario, 1).sequences;
+    struct forecast full = forecast_best(&scenario, FAMILY_REPLICAS);
+    scenario.concurrency *= 3;
+    struct forecast crowded = forecast_best(&scenario, FAMILY_REPLICAS);
+    assert_near(crowded.tokens_per_s, full.tokens_per_s, 1e-9);
+    assert_near(crowded.request_s, 3 * full.request_s, 1e-9);
+}
+
+static bool groups_win(const struct scenario *scenario) {
+    struct forecast groups = forecast_best(scenario, FAMILY_GROUPS);
+    struct forecast replicas = forecast_best(scenario, FAMILY_REPLICAS);
+    return forecast_beats(&groups, &replicas);
+}
+
+static void groups_win_only_with_batches_and_a_fast_link(void **state) {
+    (void)state;
+    struct scenario scenario = h200s(8, K, K, 512);
+    assert_true(groups_win(&scenario));
+    scenario.replica.link_bytes_per_s = 10e9 / 8;
+    assert_false(groups_win(&scenario));
+    scenario = h200s(8, K, K, 1);
+    assert_false(groups_win(&scenario));
+    scenario = h200s(8, 128 * K, 16, 512);
+    assert_false(groups_win(&scenario));
+}
+
+static void a_split_follows_the_work_and_spares_decoding_its_pauses(void **state) {
+    (void)state;
+    struct scenario reading = h200s(8, 64 * K, 64, 128);
+    struct scenario writing = h200s(8, K, 4 * K, 128);
+    struct forecast split = forecast_best(&reading, FAMILY_SPLIT);
+    assert_int_equal(split.prefill.replicas, 7);
+    assert_true(split.pause_s < forecast_best(&reading, FAMILY_REPLICAS).pause_s / 4);
+    assert_int_equal(forecast_best(&writing, FAMILY_SPLIT).decode.replicas, 7);
+
+    // One client gains nothing, and pays for the hand-off.
+    writing.concurrency = 1;
+    double hand_off_s = (double)(layout.slot_bytes + K * layout.token_bytes) / 50e9;
+    assert_near(forecast_best(&writing, FAMILY_SPLIT).request_s -
+                    forecast_best(&writing, FAMILY_REPLICAS).request_s,
+                hand_off_s, 0.01);
+}
+
+static void no_layout_has_more_workers_than_gpus(void **state) {
+    (void)state;
+    for (int32_t gpus = 1; gpus <= 11; gpus += 2) {
+        struct scenario scenario = h200s(gpus, 8 * K, 256, 40 * gpus);
+        for (int family = 0; family < FAMILY_COUNT; family++) {
+            struct forecast best = forecast_best(&scenario, family);
+            assert_in_range(best.prefill.replicas * best.prefill.ranks +
+                                best.decode.replicas * best.decode.ranks,
+                            gpus > 1 || family == FAMILY_REPLICAS, gpus);
+        }
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(steps_are_within_a_tenth_of_measurements),
+        cmocka_unit_test(first_tokens_are_within_a_tenth_of_measurements),
+        cmocka_unit_test(throughput_is_within_a_tenth_of_measurements),
+        cmocka_unit_test(an_h100_needs_fp8_or_a_group),
+        cmocka_unit_test(a_small_cache_cuts_the_context),
+        cmocka_unit_test(requests_that_do_not_fit_wait),
+        cmocka_unit_test(groups_win_only_with_batches_and_a_fast_link),
+        cmocka_unit_test(a_split_follows_the_work_and_spares_decoding_its_pauses),
+        cmocka_unit_test(no_layout_has_more_workers_than_gpus),
+    };
+    return cmocka_run_group_tests(tests, set_up, NULL);
+}
