@@ -40,3 +40,9 @@ ctest --test-dir build --parallel "$(nproc)" --output-on-failure
 
 stage "End-to-end tests, under ASan and UBSan"
 pytest -ra tests --build build-sanitized
+
+stage "The chaos test, under TSan"
+build build-threads -DDELTAD_CUDA=OFF -DDELTAD_TESTS=OFF -DDELTAD_SANITIZE=thread
+# UCX's memory hooks clash with TSan's, which also cannot see the locks inside gRPC and UCX.
+UCX_MEM_EVENTS=no TSAN_OPTIONS=ignore_noninstrumented_modules=1 \
+    pytest -ra tests/e2e/test_failover.py::test_chaos --build build-threads
