@@ -55,7 +55,7 @@ coordinator:
 prefill:
   replicas: 1 # With 0, the decode workers do both jobs.
   resources:
-    requests: { cpu: "4", memory: 16Gi }
+    requests: { cpu: "4", memory: 24Gi }
   sharedMemory: 1Gi
   extraArgs: []
   env: {}
@@ -72,7 +72,7 @@ prefill:
 decode:
   replicas: 1
   resources:
-    requests: { cpu: "4", memory: 16Gi }
+    requests: { cpu: "4", memory: 24Gi }
   sharedMemory: 1Gi
   extraArgs: []
   env: {}

@@ -6,10 +6,14 @@ enum {
     LEAST_SLOTS = 2,  // A snapshot, and the sequence that starts from it.
     SPARE_SLOTS = 16, // For the cache, beside two for each lane.
     MOST_HOST_SLOTS = 1024,
-    HOST_SLOT_SHARE = 4, // Slots get at most a quarter of host memory: it is for long contexts.
+    HOST_SLOT_SHARE = 4,   // Slots get at most a quarter of host memory: it is for long contexts.
+    HOST_MEMORY_SHARE = 8, // A host may have a worker for each of several GPUs.
     AMPLE_PAGES = 1024,
     MOST_PAGES = 1 << 22,
 };
+
+// Enough for the published model's longest context.
+static const uint64_t AMPLE_HOST_BYTES = UINT64_C(12) << 30;
 
 static uint64_t count_of(uint64_t bytes, uint64_t item_bytes, uint64_t most) {
     return item_bytes == 0 ? most : MIN(bytes / item_bytes, most);
@@ -78,4 +82,8 @@ struct tier_size sizing_host(const struct state_layout *layout, uint64_t bytes,
     uint64_t slot_bytes = layout->page_bytes == 0 ? bytes : bytes / HOST_SLOT_SHARE;
     int32_t slots = MAX((int32_t)count_of(slot_bytes, layout->slot_bytes, MOST_HOST_SLOTS), 1);
     return (struct tier_size){slots, pages_in(layout, bytes, slots, context_tokens)};
+}
+
+uint64_t sizing_host_default_bytes(uint64_t host_memory_bytes) {
+    return MIN(host_memory_bytes / HOST_MEMORY_SHARE, AMPLE_HOST_BYTES);
 }

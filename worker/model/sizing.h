@@ -30,3 +30,5 @@ struct tier_size sizing_host(const struct state_layout *layout, uint64_t bytes,
                              int32_t context_tokens);
 
 uint64_t sizing_bytes(const struct state_layout *layout, struct tier_size size);
+
+uint64_t sizing_host_default_bytes(uint64_t host_memory_bytes);

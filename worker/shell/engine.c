@@ -21,14 +21,13 @@ static const double SLOWEST_BYTES_PER_NS = 0.01;
 struct defaults {
     int64_t sequences;
     int64_t chunk_tokens;
-    int64_t host_cache_bytes;
     double operations_per_ns; // A first guess. The scheduler learns the truth from its steps.
 };
 
 static struct defaults defaults_for(const struct device *device) {
     return device->kind == DEVICE_CPU
-               ? (struct defaults){64, 1024, 0, 50}
-               : (struct defaults){SIZING_GPU_LANES, SIZING_GPU_CHUNK_TOKENS, 4 * GIB, 600e3};
+               ? (struct defaults){64, 1024, 50}
+               : (struct defaults){SIZING_GPU_LANES, SIZING_GPU_CHUNK_TOKENS, 600e3};
 }
 
 static int64_t given_or(int64_t given, int64_t otherwise) {
@@ -116,6 +115,23 @@ static uint64_t cache_bytes(const struct engine *engine, const struct worker_opt
     return MAX(MIN(allowed, (int64_t)free) - SIZING_UNCOUNTED_BYTES, 0);
 }
 
+// The CPU's device knows the host's memory, and a container's limit.
+static uint64_t host_cache_bytes(const struct engine *engine,
+                                 const struct worker_options *options) {
+    if (options->host_cache_bytes >= 0 || engine->device->kind == DEVICE_CPU) {
+        return MAX(options->host_cache_bytes, 0);
+    }
+    struct device *host = NULL;
+    struct error error;
+    size_t free = 0;
+    size_t total = 0;
+    if (device_open(DEVICE_CPU, 0, &host, &error) == STATUS_OK) {
+        host->memory(host, &free, &total);
+        host->close(host);
+    }
+    return sizing_host_default_bytes(total);
+}
+
 static enum status open_arena(struct engine *engine, enum tier tier, struct tier_size size,
                               struct error *error) {
     struct device *device = engine->device;
@@ -177,8 +193,7 @@ static enum status open_pools(struct engine *engine, const struct worker_options
     }
     engine->plan.lanes = capacity.lanes;
     engine->plan.context_tokens = capacity.context_tokens;
-    uint64_t host_bytes =
-        given_or(options->host_cache_bytes, defaults_for(engine->device).host_cache_bytes);
+    uint64_t host_bytes = host_cache_bytes(engine, options);
     struct tier_size host = sizing_host(&engine->layout, host_bytes, capacity.context_tokens);
     if (host.slots > 0 && open_arena(engine, TIER_HOST, host, error) != STATUS_OK) {
         return error->status;

@@ -104,7 +104,8 @@ static enum status parse(int argc, char **argv, struct worker_options *to, struc
         {"cache-bytes", "BYTES", "Memory for state slots and pages, in place of that share.",
          .integer = &to->cache_bytes, .least = 1, .most = MOST_BYTES},
         {"host-cache-bytes", "BYTES",
-         "Host memory for evicted and paused state. Default: 4G, or 0 on the CPU.",
+         "Host memory for evicted and paused state. Default: 12G, at most an eighth of it; 0 on "
+         "the CPU.",
          .integer = &to->host_cache_bytes, .most = MOST_BYTES},
         {"no-enable-prefix-caching", NULL, "Reuse no state between requests, but kept contexts.",
          .toggle = &to->no_prefix_caching},

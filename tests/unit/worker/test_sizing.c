@@ -60,10 +60,20 @@ static void the_published_model_gets_its_whole_context_before_more_slots(void **
     }
 }
 
+static void
+the_default_host_tier_holds_its_whole_context_where_the_host_can_spare_it(void **state) {
+    (void)state;
+    const uint64_t gib = UINT64_C(1) << 30;
+    struct tier_size size = sizing_host(&PUBLISHED, sizing_host_default_bytes(128 * gib), MILLION);
+    assert_true(size.pages > MILLION / PAGE_TOKENS);
+    assert_int_equal(sizing_host_default_bytes(16 * gib), 2 * gib);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_budget_that_can_hold_a_sequence_does_and_is_never_overdrawn),
         cmocka_unit_test(the_published_model_gets_its_whole_context_before_more_slots),
+        cmocka_unit_test(the_default_host_tier_holds_its_whole_context_where_the_host_can_spare_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
