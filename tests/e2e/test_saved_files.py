@@ -6,22 +6,18 @@ import shutil
 import stat
 from pathlib import Path
 
-import checkpoint
 import make_checkpoint
+import make_saved
 import pytest
 from attachment import DROP, ERASE, LIST_SAVED, RESTORE, SAVE, attach, prompt_of
 
 NOT_FOUND, RESOURCE_EXHAUSTED, FAILED_PRECONDITION, DATA_LOSS = 5, 8, 9, 15
 
-# The first format's file: prompt_of(20), kept as "first" on the CPU, with `tiny` below.
-COMMITTED = Path(__file__).parent / "saved"
-TINY = checkpoint.Shape(layers="KM", kda_heads=1, mla_heads=1, max_length=2048)
-
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory) -> Path:
     folder = tmp_path_factory.mktemp("tiny")
-    make_checkpoint.make(folder, TINY)
+    make_checkpoint.make(folder, make_saved.SHAPE)
     return folder
 
 
@@ -51,17 +47,17 @@ def save(worker, folder: Path, name: str, prompt) -> Path:
     return path
 
 
-def test_the_committed_file_still_opens(launch, tiny, worker, tmp_path):
+def test_the_committed_file_still_opens(launch, tiny, tmp_path):
     """If this fails, users' saved contexts would be refused too. Do not just save it again."""
-    shutil.copytree(COMMITTED, tmp_path / "state")
-    fresh = attach(launch, f"--state-dir={tmp_path}/state", model=tiny)
-    assert fresh.context(RESTORE, "first").message == ""
-    prompt = [*prompt_of(20), 5, 6]
-    restored = fresh.run(prompt, 1, sampling={"top_logprobs": 3})
-    cold = worker.run(prompt, 1, sampling={"top_logprobs": 3}, salt=b"c" * 32)
-    assert restored.wait_for("started").reused_tokens == 19
-    expected = list(cold.wait_for("token").top_logprobs)
-    assert list(restored.wait_for("token").top_logprobs) == pytest.approx(expected, abs=0.05)
+    shutil.copytree(make_saved.FOLDER, tmp_path / "state")
+    server = make_saved.serve(launch, tiny, tmp_path / "state")
+    server.call("Contexts/Restore", key=make_saved.KEY, name=make_saved.NAME)
+    asking = {"key": make_saved.KEY, "max_tokens": 1, "logprobs": 3, "temperature": 0}
+    restored = server.generate(context=make_saved.NAME, token_ids=[5, 6], **asking)
+    cold = server.generate(token_ids=[*make_saved.PROMPT, 5, 6], cache_salt="cold", **asking)
+    assert (restored.usage.cached_tokens, cold.usage.cached_tokens) == (19, 0)
+    got, expected = (list(each.joined("logprobs")[0].top_logprobs) for each in (restored, cold))
+    assert got == pytest.approx(expected, abs=0.05)
 
 
 @pytest.mark.parametrize("name", ["../../escape", "/etc/name", ".", "a b\n삼겹살"])

@@ -19,7 +19,6 @@ struct builder {
     bool fp8_experts;
     char prefix[PREFIX_BYTES]; // Of the names being added.
     uint64_t next_scale;       // The offset for the next FP8 piece's scales.
-    uint64_t skipped_bytes;    // What other ranks hold, of all that has been added.
 };
 
 static void add_gap(struct catalog *catalog, uint64_t bytes) {
@@ -33,16 +32,6 @@ static void add_gap(struct catalog *catalog, uint64_t bytes) {
 
 static void align(struct catalog *catalog) {
     add_gap(catalog, ROUND_UP(catalog->bytes, ALIGNMENT_BYTES) - catalog->bytes);
-}
-
-static void begin_stretch(struct builder *builder, uint64_t offset, uint64_t skipped_bytes,
-                          bool own) {
-    struct catalog *catalog = builder->catalog;
-    builder->skipped_bytes += skipped_bytes;
-    catalog->stretches = alloc_reserve(catalog->stretches, &catalog->stretch_capacity,
-                                       catalog->stretch_count + 1, sizeof *catalog->stretches);
-    catalog->stretches[catalog->stretch_count++] =
-        (struct stretch){offset, offset + builder->skipped_bytes, own};
 }
 
 // The pieces added next are stacked into the array that `pointer` will point to.
@@ -149,18 +138,9 @@ static void add_expert(struct builder *builder, int32_t expert, int matrix, stru
     char name[PREFIX_BYTES];
     snprintf(name, sizeof name, "experts.%d.w%d.weight", expert, matrix);
     struct expert_run held = model_config_held_experts(builder->config);
+    piece.own = true;
     piece.elsewhere = expert < held.first || expert >= held.first + held.count;
     add(builder, name, piece);
-}
-
-// Begins an array that has `bytes_each` for every expert that this rank holds.
-static void begin_held(struct builder *builder, void *pointer, uint64_t bytes_each) {
-    struct expert_run held = model_config_held_experts(builder->config);
-    begin(builder, pointer);
-    uint64_t start = builder->catalog->bytes;
-    begin_stretch(builder, start, held.first * bytes_each, true);
-    begin_stretch(builder, start + held.count * bytes_each,
-                  (builder->config->moe.experts - held.first - held.count) * bytes_each, false);
 }
 
 // Begins the stack of one matrix of every expert, and returns a routed expert's piece of it.
@@ -173,13 +153,13 @@ static struct piece begin_experts(struct builder *builder, const bf16 **plain,
                                  builder->config->moe.shared_experts);
     catalog->expert_parameters += rows * piece.columns;
     if (!builder->fp8_experts) {
-        begin_held(builder, plain, rows_each * piece.columns * sizeof(bf16));
+        begin(builder, plain);
         return piece;
     }
-    begin_held(builder, &fp8->scales, rows_each * sizeof(float));
+    begin(builder, &fp8->scales);
     builder->next_scale = catalog->bytes;
     catalog->bytes += rows * sizeof(float);
-    begin_held(builder, &fp8->values, rows_each * piece.columns);
+    begin(builder, &fp8->values);
     piece.type = TENSOR_FP8;
     return piece;
 }
@@ -247,7 +227,6 @@ void catalog_build(struct catalog *catalog, const struct model_config *config,
     *catalog = (struct catalog){0};
     struct builder builder = {
         .catalog = catalog, .config = config, .fp8_experts = weights->fp8_experts};
-    begin_stretch(&builder, 0, 0, false);
     add_alone(&builder, &weights->embedding, "model.embed_tokens.weight",
               whole(ROLE_EMBEDDING, config->vocab, config->hidden));
     add_alone(&builder, &weights->head, "lm_head.weight",
@@ -270,7 +249,6 @@ void catalog_free(struct catalog *catalog) {
     free(catalog->pieces);
     free(catalog->gaps);
     free(catalog->bindings);
-    free(catalog->stretches);
 }
 
 struct quantize_args piece_quantization(const struct piece *piece, uint64_t first_row,

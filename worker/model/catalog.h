@@ -34,6 +34,7 @@ struct piece {
     uint64_t columns;
     uint64_t offset;
     uint64_t scales_offset; // Of an FP8 piece: a float for each row.
+    bool own;               // Only one rank of a group holds it.
     bool elsewhere;         // Another rank holds it, so it has no place here.
 };
 
@@ -41,13 +42,6 @@ struct piece {
 struct binding {
     void *pointer;
     uint64_t offset;
-};
-
-// A stretch of the allocation, up to the next one's offset.
-struct stretch {
-    uint64_t offset;
-    uint64_t whole_offset; // Where a worker that holds the whole model has it.
-    bool own;              // No other rank of the group has it.
 };
 
 // The pieces, their scales and the gaps, which hold zeros, tile the allocation.
@@ -61,9 +55,6 @@ struct catalog {
     struct binding *bindings;
     size_t binding_count;
     size_t binding_capacity;
-    struct stretch *stretches;
-    size_t stretch_count;
-    size_t stretch_capacity;
     uint64_t bytes;
     uint64_t expert_parameters;
 };

@@ -4,7 +4,9 @@
 #include <xxhash.h>
 
 enum {
-    LAYOUT_VERSION = 1, // Raise it when the meaning of any byte of a slot or a page changes.
+    // Raise it when the meaning of any byte of a slot or a page changes. Saved contexts hold these
+    // bytes, so their reader must then convert the earlier layout.
+    LAYOUT_VERSION = 1,
 };
 
 // Field by field, because structs have padding. The context length does not affect state.

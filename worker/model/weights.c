@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <xxhash.h>
 
 #include "common/alloc.h"
 #include "common/clock.h"
@@ -11,7 +12,7 @@
 #include "worker/model/synthetic.h"
 
 enum {
-    DIGEST_PIECE_BYTES = 16 << 20,
+    DIGEST_BLOCK_BYTES = 16,
     REMEDY_BYTES = 96,
 };
 
@@ -46,21 +47,25 @@ static enum status allocate(struct device *device, const struct catalog *catalog
                          : "use a device with more memory");
 }
 
-// Returns the number of pieces.
+// Saved contexts carry the fingerprint, so it must never change. Each tensor counts under its name
+// in the checkpoint, row by row, wherever it lies in memory; any re-tiling has to come after this.
+// Returns the number of digest pieces.
 static size_t list_digest_pieces(const struct catalog *catalog, const char *memory, bool own,
                                  struct digest_piece *pieces) {
     size_t count = 0;
-    for (size_t i = 0; i < catalog->stretch_count; i++) {
-        struct stretch stretch = catalog->stretches[i];
-        uint64_t end =
-            i + 1 < catalog->stretch_count ? catalog->stretches[i + 1].offset : catalog->bytes;
-        for (uint64_t at = stretch.offset; stretch.own == own && at < end;
-             at += DIGEST_PIECE_BYTES) {
-            pieces[count++] = (struct digest_piece){
-                .data = memory + at,
-                .bytes = MIN(DIGEST_PIECE_BYTES, end - at),
-                .offset = at - stretch.offset + stretch.whole_offset,
-            };
+    for (size_t i = 0; i < catalog->piece_count; i++) {
+        const struct piece *piece = &catalog->pieces[i];
+        if (piece->elsewhere || piece->own != own) {
+            continue;
+        }
+        uint64_t first = piece->first_row * piece->tensor_columns + piece->first_column;
+        uint64_t start = XXH64(piece->name, strlen(piece->name), first) * DIGEST_BLOCK_BYTES;
+        uint64_t bytes = piece->rows * piece->columns * tensor_type_bytes(piece->type);
+        bytes = ROUND_UP(bytes, DIGEST_BLOCK_BYTES); // A gap follows an odd size.
+        pieces[count++] = (struct digest_piece){memory + piece->offset, bytes, start};
+        if (piece->type == TENSOR_FP8) {
+            pieces[count++] = (struct digest_piece){memory + piece->scales_offset,
+                                                    piece->rows * sizeof(float), start + bytes};
         }
     }
     return count;
@@ -69,7 +74,7 @@ static size_t list_digest_pieces(const struct catalog *catalog, const char *memo
 static enum status take_digest(struct device *device, struct queue *queue,
                                const struct catalog *catalog, const char *memory, bool own,
                                uint64_t *digest, struct error *error) {
-    size_t most_pieces = catalog->bytes / DIGEST_PIECE_BYTES + catalog->stretch_count;
+    size_t most_pieces = 2 * catalog->piece_count;
     size_t job_bytes = sizeof(struct digest_job) + most_pieces * sizeof(struct digest_piece);
     struct digest_job *on_device = device->alloc(device, job_bytes);
     if (on_device == NULL) {

@@ -28,7 +28,7 @@ struct weights {
     const bf16 *head; // [vocab][hidden]
 
     bool fp8_experts;
-    uint64_t fingerprint; // Of every byte, and the same on both back ends.
+    uint64_t fingerprint; // Of every tensor, and the same on both back ends.
     // The term of that sum for what no other rank holds. Adding the other ranks' terms gives the
     // fingerprint of the whole model.
     uint64_t own_fingerprint;

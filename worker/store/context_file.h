@@ -7,6 +7,9 @@
 //   i32 tokens  i32 snapshot tokens  32 bytes owner  32 bytes salt
 //   the name  the tokens, i32 each  u64 XXH3 of all before
 //   the state: the slot, then the pages' lines  u64 XXH3 of the state, seeded with the first
+//
+// In version 1, the slot is each KDA layer's matrices and then its convolution history, and each
+// 256 tokens that follow are one MLA layer's lines after another.
 #pragma once
 
 #include <stddef.h>
