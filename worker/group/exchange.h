@@ -21,7 +21,7 @@ struct exchange;
 enum status exchange_open(struct group *group, const struct net_config *config,
                           struct exchange **exchange, struct error *error);
 
-// Close the recordings that use it first.
+// After the recordings that use it, and before its group.
 void exchange_close(struct exchange *exchange);
 
 // The transfers run together, after what `queue` holds now and beside what it is given next. Finish

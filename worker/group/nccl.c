@@ -3,9 +3,11 @@
 
 #ifdef DELTAD_HAS_NCCL
 #include <nccl.h>
+#include <semaphore.h>
 #include <stdlib.h>
 
 #include "common/alloc.h"
+#include "common/thread.h"
 
 struct carrier {
     struct exchange exchange;
@@ -15,6 +17,8 @@ struct carrier {
     struct fence *ready;
     struct fence *done;
     ncclComm_t communicator;
+    pthread_t watcher;
+    sem_t closing;
 };
 
 static enum status check(ncclResult_t result, struct error *error) {
@@ -30,6 +34,20 @@ static void require(const struct carrier *carrier, ncclResult_t result) {
     if (check(result, &error) != STATUS_OK) {
         group_fail(carrier->group, &error);
     }
+}
+
+// A broken link leaves NCCL's kernels waiting for ever, and is told only to those who ask.
+static void *watch(void *argument) {
+    struct carrier *carrier = argument;
+    struct timespec until;
+    do {
+        ncclResult_t result = ncclSuccess;
+        require(carrier, ncclCommGetAsyncError(carrier->communicator, &result));
+        require(carrier, result == ncclInProgress ? ncclSuccess : result);
+        clock_gettime(CLOCK_MONOTONIC, &until);
+        until.tv_sec++;
+    } while (sem_clockwait(&carrier->closing, CLOCK_MONOTONIC, &until) != 0);
+    return NULL;
 }
 
 static void start(struct exchange *exchange, struct queue *queue, const struct transfer *transfers,
@@ -58,15 +76,20 @@ static void finish(struct exchange *exchange, struct queue *queue) {
     carrier->device->follow(queue, carrier->done);
 }
 
-static void close_carrier(struct exchange *exchange) {
-    struct carrier *carrier = (struct carrier *)exchange;
-    if (carrier->communicator != NULL) {
-        ncclCommAbort(carrier->communicator); // Unlike ncclCommDestroy, it waits for no peer.
-    }
+static void release(struct carrier *carrier) {
     carrier->device->fence_close(carrier->ready);
     carrier->device->fence_close(carrier->done);
     carrier->device->queue_close(carrier->queue);
     free(carrier);
+}
+
+static void close_carrier(struct exchange *exchange) {
+    struct carrier *carrier = (struct carrier *)exchange;
+    sem_post(&carrier->closing);
+    pthread_join(carrier->watcher, NULL);
+    sem_destroy(&carrier->closing);
+    ncclCommAbort(carrier->communicator); // Unlike ncclCommDestroy, it waits for no peer.
+    release(carrier);
 }
 
 static enum status connect_ranks(struct carrier *carrier, struct error *error) {
@@ -96,9 +119,11 @@ enum status carrier_open_nccl(struct group *group, struct device *device,
                                 .ready = device->fence_open(queue),
                                 .done = device->fence_open(queue)};
     if (connect_ranks(carrier, error) != STATUS_OK) {
-        close_carrier(&carrier->exchange);
+        release(carrier);
         return error->status;
     }
+    sem_init(&carrier->closing, 0, 0);
+    carrier->watcher = thread_start("nccl-watch", watch, carrier);
     *exchange = &carrier->exchange;
     return STATUS_OK;
 }

@@ -113,6 +113,7 @@ void ranks_close(struct shell *shell, const struct error *cause) {
         if (shell->group_drained) {
             group_leave(shell->group);
         }
+        engine_stop(&shell->engine);
         group_close(shell->group, cause);
     }
     free(shell->meeting_address);
