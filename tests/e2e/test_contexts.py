@@ -151,6 +151,9 @@ def test_a_saved_context_survives_a_full_restart_unless_it_is_damaged(launch, ju
     assert file.exists() and not listed(server)["doc"].kept
     server.call("Contexts/Delete", name="doc")
     assert not file.exists() and listed(server) == {}
+    file.mkdir()  # Not even root can unlink it.
+    with refused("INTERNAL", "cannot delete"):
+        server.call("Contexts/Delete", name="doc")
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ static struct job_spec spec_of(const struct client *client) {
                      .max_tokens = ask->max_tokens,
                      .min_tokens = ask->min_tokens},
         .score_prompt = ask->scores,
-        .keep = ask->keeps ? context_of(client) : (struct context_name){0},
+        .keep = ask->keeps ? context_of(client) : (struct context_name){.text = ""},
     };
 }
 

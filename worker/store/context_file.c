@@ -349,7 +349,14 @@ enum status context_file_read_state(const char *path, const struct prefix_key *k
 }
 
 enum status context_file_erase(const char *path, struct error *error) {
-    return unlink(path) == 0 ? STATUS_OK : absent_or_failed("delete", path, error);
+    if (unlink(path) == 0) {
+        return STATUS_OK;
+    }
+    // Coordinators take a failed precondition for a worker that has no folder, and so no file.
+    if (absent_or_failed("delete", path, error) == STATUS_FAILED_PRECONDITION) {
+        error->status = STATUS_INTERNAL;
+    }
+    return error->status;
 }
 
 static int is_context(const struct dirent *entry) {
