@@ -10,6 +10,7 @@ enum {
     FIRST_BACKOFF_MS = 100,
     LONGEST_BACKOFF_MS = 1000,
     CONNECT_TIMEOUT_MS = 5000,
+    LOOKUP_PAUSE_MS = 1000, // A name may come to exist, or move, and gRPC would wait 30 s to ask.
 };
 
 struct rpc_channel {
@@ -35,6 +36,7 @@ enum status rpc_channel_create(struct rpc *rpc, const char *address, const struc
         rpc_integer_argument(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, FIRST_BACKOFF_MS),
         rpc_integer_argument(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, LONGEST_BACKOFF_MS),
         rpc_integer_argument(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, CONNECT_TIMEOUT_MS),
+        rpc_integer_argument(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, LOOKUP_PAUSE_MS),
         {.type = GRPC_ARG_STRING,
          .key = GRPC_SSL_TARGET_NAME_OVERRIDE_ARG,
          .value.string = (char *)tls->peer_name},
