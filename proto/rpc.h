@@ -28,12 +28,13 @@ struct rpc *rpc_create(struct event_base *base);
 // reach their clients. Calls still open are cancelled, and get their on_close from in here.
 void rpc_destroy(struct rpc *rpc);
 
-// Paths of PEM files; all NULL means plain text.
+// Paths of PEM files; all NULL means plain text. With no name, a channel expects its address's
+// host.
 struct rpc_tls {
     const char *certificate;
     const char *key;
     const char *authority; // A server then requires client certificates signed by it.
-    const char *peer_name; // For a channel: the name to expect, if not the address's host.
+    const char *peer_name; // The name that both ends' certificates must carry.
 };
 
 // Whether only this host can reach `address`: a unix socket, or a name for loopback alone.

@@ -87,6 +87,7 @@ void rpc_servers_free(struct rpc *rpc);
 
 enum status rpc_tls_for_server(const struct rpc_tls *tls, grpc_server_credentials **credentials,
                                struct error *error);
+bool rpc_tls_peer_is_named(grpc_call *call, const char *name);
 enum status rpc_tls_for_channel(const struct rpc_tls *tls, grpc_channel_credentials **credentials,
                                 struct error *error);
 

@@ -55,10 +55,16 @@ static enum status find_route(struct rpc_server *server, struct rpc_call *call, 
     if (server->rpc->stopping) {
         return error_set(error, STATUS_UNAVAILABLE, "shutting down");
     }
+    // The authority may have signed certificates for other uses too.
+    const struct rpc_server_options *options = &server->options;
+    if (options->tls.peer_name != NULL &&
+        !rpc_tls_peer_is_named(call->call, options->tls.peer_name)) {
+        return error_set(error, STATUS_PERMISSION_DENIED, "the caller's certificate is not for %s",
+                         options->tls.peer_name);
+    }
     for (size_t i = 0; i < server->route_count; i++) {
         if (strcmp(server->routes[i].method->path, path) == 0) {
             *route = server->routes[i];
-            const struct rpc_server_options *options = &server->options;
             return options->admit != NULL
                        ? options->admit(options->admit_context, call, path, error)
                        : STATUS_OK;

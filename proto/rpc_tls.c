@@ -2,6 +2,7 @@
 // failed handshake, much later.
 #include <errno.h>
 #include <openssl/pem.h>
+#include <openssl/x509v3.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -63,8 +64,36 @@ static enum status refuse_date(const char *path, const char *fault, const ASN1_T
                      text);
 }
 
-static enum status check_pair(const struct rpc_tls *tls, const X509 *certificate,
-                              const EVP_PKEY *key, struct error *error) {
+static enum status check_dates(const char *path, const X509 *certificate, struct error *error) {
+    if (X509_cmp_current_time(X509_get0_notAfter(certificate)) < 0) {
+        return refuse_date(path, "expired on", X509_get0_notAfter(certificate), error);
+    }
+    if (X509_cmp_current_time(X509_get0_notBefore(certificate)) > 0) {
+        return refuse_date(path, "is not valid until", X509_get0_notBefore(certificate), error);
+    }
+    return STATUS_OK;
+}
+
+// The file may hold several authorities, and one that is in date is enough.
+static enum status check_authority(const char *path, const char *text, struct error *error) {
+    struct error cause;
+    enum status status =
+        error_set(&cause, STATUS_INVALID_ARGUMENT, "%s is not a PEM certificate", path);
+    BIO *source = BIO_new_mem_buf(text, -1);
+    X509 *authority;
+    while (status != STATUS_OK && (authority = PEM_read_bio_X509(source, NULL, NULL, NULL))) {
+        status = check_dates(path, authority, &cause);
+        X509_free(authority);
+    }
+    BIO_free(source);
+    if (status != STATUS_OK) {
+        *error = cause;
+    }
+    return status;
+}
+
+static enum status check_pair(const struct rpc_tls *tls, X509 *certificate, const EVP_PKEY *key,
+                              struct error *error) {
     if (certificate == NULL) {
         return error_set(error, STATUS_INVALID_ARGUMENT, "%s is not a PEM certificate",
                          tls->certificate);
@@ -77,25 +106,20 @@ static enum status check_pair(const struct rpc_tls *tls, const X509 *certificate
         return error_set(error, STATUS_INVALID_ARGUMENT, "%s is not the key of %s", tls->key,
                          tls->certificate);
     }
-    if (X509_cmp_current_time(X509_get0_notAfter(certificate)) < 0) {
-        return refuse_date(tls->certificate, "expired on", X509_get0_notAfter(certificate), error);
+    unsigned exactly = X509_CHECK_FLAG_NEVER_CHECK_SUBJECT | X509_CHECK_FLAG_NO_WILDCARDS;
+    if (tls->peer_name != NULL &&
+        X509_check_host(certificate, tls->peer_name, 0, exactly, NULL) != 1) {
+        return error_set(error, STATUS_INVALID_ARGUMENT, "%s lacks subjectAltName=DNS:%s",
+                         tls->certificate, tls->peer_name);
     }
-    if (X509_cmp_current_time(X509_get0_notBefore(certificate)) > 0) {
-        return refuse_date(tls->certificate, "is not valid until", X509_get0_notBefore(certificate),
-                           error);
-    }
-    return STATUS_OK;
+    return check_dates(tls->certificate, certificate, error);
 }
 
 static enum status check_pems(const struct rpc_tls *tls, const struct pems *pems,
                               struct error *error) {
-    if (pems->authority != NULL) {
-        X509 *authority = parse_certificate(pems->authority);
-        if (authority == NULL) {
-            return error_set(error, STATUS_INVALID_ARGUMENT, "%s is not a PEM certificate",
-                             tls->authority);
-        }
-        X509_free(authority);
+    if (pems->authority != NULL &&
+        check_authority(tls->authority, pems->authority, error) != STATUS_OK) {
+        return error->status;
     }
     if (pems->certificate == NULL) {
         return STATUS_OK;
@@ -163,4 +187,17 @@ enum status rpc_tls_for_channel(const struct rpc_tls *tls, grpc_channel_credenti
     }
     release_pems(&pems);
     return status;
+}
+
+bool rpc_tls_peer_is_named(grpc_call *call, const char *name) {
+    grpc_auth_context *context = grpc_call_auth_context(call);
+    grpc_auth_property_iterator names =
+        grpc_auth_context_find_properties_by_name(context, GRPC_X509_SAN_PROPERTY_NAME);
+    bool named = false;
+    const grpc_auth_property *each;
+    while (!named && (each = grpc_auth_property_iterator_next(&names)) != NULL) {
+        named = each->value_length == strlen(name) && strcasecmp(each->value, name) == 0;
+    }
+    grpc_auth_context_release(context);
+    return named;
 }

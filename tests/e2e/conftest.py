@@ -39,7 +39,7 @@ def openssl(folder: Path, command: str) -> None:
 
 @pytest.fixture(scope="session")
 def pems(tmp_path_factory) -> Path:
-    """NAME.pem and NAME.key: `good` and `expired` are signed by `ca`, `stranger` by itself."""
+    """NAME.pem and NAME.key: `stranger` is signed by itself, and the others by `ca`."""
     folder = tmp_path_factory.mktemp("pems")
     new_key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
     names = "subjectAltName=DNS:deltad-cluster,IP:127.0.0.1"
@@ -47,9 +47,10 @@ def pems(tmp_path_factory) -> Path:
     for name in ("ca", "stranger"):
         files = f"-keyout {name}.key -out {name}.pem"
         openssl(folder, f"req -x509 {new_key} {files} -subj /CN={name} -addext {names}")
-    for name, days in (("good", 1), ("expired", -1)):
+    (folder / "other-names").write_text("subjectAltName=DNS:deltad-cluster.example")
+    for name, days, kind in (("good", 1, ""), ("expired", -1, ""), ("other", 1, "other-")):
         openssl(folder, f"req {new_key} -keyout {name}.key -out request -subj /CN={name}")
-        signing = f"-CA ca.pem -CAkey ca.key -days {days} -extfile names"
+        signing = f"-CA ca.pem -CAkey ca.key -days {days} -extfile {kind}names"
         openssl(folder, f"x509 -req -in request {signing} -out {name}.pem")
     return folder
 

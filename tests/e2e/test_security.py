@@ -112,18 +112,23 @@ def test_mutual_tls_in_the_cluster(launch, build, pems):
     for own in ((), ("stranger.key", "stranger.pem")):
         with refused("UNAVAILABLE", ""):
             greeting(*own)
+    with refused("PERMISSION_DENIED", "not for deltad-cluster"):
+        greeting("other.key", "other.pem")
 
 
 @pytest.mark.parametrize(
-    ("certificate", "key", "cause"),
+    ("files", "cause"),
     [
-        ("expired.pem", "expired.key", "expired.pem expired on"),
-        ("good.pem", "ca.key", "ca.key is not the key of"),
-        ("names", "good.key", "names is not a PEM certificate"),
-        ("absent.pem", "good.key", "cannot read"),
+        ({"cert": "expired.pem", "key": "expired.key"}, "expired.pem expired on"),
+        ({"ca": "expired.pem"}, "expired.pem expired on"),
+        ({"cert": "other.pem", "key": "other.key"}, "lacks subjectAltName=DNS:deltad-cluster"),
+        ({"key": "ca.key"}, "ca.key is not the key of"),
+        ({"cert": "names"}, "names is not a PEM certificate"),
+        ({"ca": "names"}, "names is not a PEM certificate"),
+        ({"cert": "absent.pem"}, "cannot read"),
     ],
 )
-def test_a_bad_certificate_gives_one_line(launch, port, pems, certificate, key, cause):
-    flags = [f"--cluster-cert={pems / certificate}", f"--cluster-key={pems / key}"]
+def test_a_bad_certificate_gives_one_line(launch, port, pems, files, cause):
+    flags = [f"--cluster-{flag}={pems / name}" for flag, name in files.items()]
     server = launch.start(*identity(pems, "good"), *flags, workers=[f"127.0.0.1:{port}"])
     assert server.wait() == 1 and cause in server.log and server.log.count("\n") == 1
