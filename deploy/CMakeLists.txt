@@ -10,6 +10,7 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/examples DESTINATION share/deltad USE_SO
   PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/demo/model/ DESTINATION share/deltad/demo)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs/ DESTINATION share/doc/deltad)
+install(FILES ${PROJECT_SOURCE_DIR}/LICENSE DESTINATION share/doc/deltad RENAME copyright)
 
 set(CPACK_GENERATOR DEB)
 set(CPACK_PACKAGE_CONTACT "The deltad developers")

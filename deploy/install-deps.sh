@@ -1,5 +1,5 @@
 #!/bin/bash
-# Installs the system packages that are missing, on Debian 12 or Ubuntu 24.04.
+# Installs the system packages that are missing, on Debian 12 or Ubuntu 24.04. It removes none.
 #
 #   deploy/install-deps.sh                  what building and running need
 #   deploy/install-deps.sh --tests          also what the tests and linters need
@@ -37,7 +37,6 @@ test_packages=(
     git
     iproute2
     buildah
-    busybox-static
     debootstrap
     kmod
     qemu-system-x86
@@ -86,7 +85,10 @@ if ((EUID != 0)); then
 fi
 
 echo "install-deps: installing ${missing[*]}" >&2
-apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+# Unattended, Ubuntu would restart the services that use an upgraded library.
+apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive NEEDRESTART_MODE=l
+    apt-get -qq -o DPkg::Lock::Timeout=300)
 # One broken third-party source fails the update but need not stop the install.
 "${apt[@]}" update || echo "install-deps: apt-get update failed; trying the lists at hand" >&2
-"${apt[@]}" install --yes --no-install-recommends "${missing[@]}"
+"${apt[@]}" install --yes --no-remove --no-install-recommends "${missing[@]}" ||
+    fail "apt-get failed, and removed nothing; to see why: apt-get -s install ${missing[*]}"

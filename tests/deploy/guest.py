@@ -13,7 +13,7 @@ LONGEST_S = 540
 
 def can_boot() -> bool:
     is_debian = "ID=debian" in Path("/etc/os-release").read_text()
-    return is_debian and all(map(shutil.which, ["qemu-system-x86_64", "busybox"]))
+    return is_debian and shutil.which("qemu-system-x86_64") is not None
 
 
 class Guest:

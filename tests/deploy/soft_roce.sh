@@ -6,21 +6,24 @@
 set -euo pipefail
 folder=$(realpath "$1")
 shift
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/deltad-tests/guest
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/deltad-tests/soft-roce
 PATH=$PATH:/usr/sbin
 
 # rdma_rxe loads crc32_generic by name, so modprobe does not know that it needs it.
 modules=(virtio_pci 9pnet_virtio 9p crc32_generic rdma_rxe dummy)
 
-# Keeps Debian's kernel and the modules above, in the order that they load.
-fetch_kernel() {
-    local work package version
+# Keeps Debian's kernel, the modules above in the order that they load, and a static BusyBox, which
+# could not be installed without removing the host's own.
+fetch_guest() {
+    local work package version archive
     mkdir -p "$(dirname "$cache")"
     work=$(mktemp -d "$cache.XXXXXX")
     package=$(apt-cache depends linux-image-amd64 | awk '$1 == "Depends:" { print $2 }')
     version=${package#linux-image-}
-    (cd "$work" && apt-get -qq -o APT::Sandbox::User=root download "$package")
-    dpkg-deb --extract "$work"/*.deb "$work/tree"
+    (cd "$work" && apt-get -qq -o APT::Sandbox::User=root download "$package" busybox-static)
+    for archive in "$work"/*.deb; do
+        dpkg-deb --extract "$archive" "$work/tree"
+    done
     depmod --basedir "$work/tree" "$version"
     mkdir -p "$work/kept/modules"
     modprobe --dirname "$work/tree" --set-version "$version" --show-depends --all "${modules[@]}" |
@@ -29,16 +32,17 @@ fetch_kernel() {
             cp "$module" "$work/kept/modules/$order.ko"
         done
     cp "$work/tree/boot/vmlinuz-$version" "$work/kept/kernel"
+    cp "$work/tree/bin/busybox" "$work/kept"
     mv --no-target-directory "$work/kept" "$cache"
     rm -rf "$work"
 }
 
-[[ -d $cache ]] || fetch_kernel
+[[ -d $cache ]] || fetch_guest
 
 boot=$(mktemp -d)
 trap 'rm -rf "$boot"' EXIT
 mkdir -p "$boot"/root/{bin,host}
-cp /bin/busybox "$boot/root/bin"
+cp "$cache/busybox" "$boot/root/bin"
 cp -r "$cache/modules" "$boot/root"
 
 cat >"$boot/root/job" <<END
@@ -75,7 +79,7 @@ chroot /host /bin/bash /run/job
 poweroff -f
 END
 chmod +x "$boot/root/init"
-(cd "$boot/root" && find . | busybox cpio -o -H newc >../initrd 2>/dev/null)
+(cd "$boot/root" && find . | "$cache/busybox" cpio -o -H newc >../initrd 2>/dev/null)
 
 rm -f "$folder/status"
 qemu-system-x86_64 -accel tcg,thread=multi -cpu max -smp 2 -m 3072 \

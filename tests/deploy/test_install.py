@@ -1,6 +1,8 @@
 """The ways to get deltad, each ending in the demo model's right answer."""
 
+import os
 import re
+import subprocess
 
 from cluster import Launcher
 from shell import ROOT, run
@@ -41,6 +43,7 @@ def test_the_package_holds_what_the_docs_say(package):
         "./usr/share/deltad/demo/config.json",
         "./usr/share/deltad/examples/openai_chat.py",
         "./usr/share/deltad/proto/deltad/v1/inference.proto",
+        "./usr/share/doc/deltad/copyright",
         "./usr/share/doc/deltad/deployment.md",
     }
 
@@ -54,3 +57,14 @@ def test_the_units_run_programs_and_a_user_that_the_package_brings(image_root):
         command = settings["ExecStart"].replace("%i", "0").replace("$OPTIONS", "--help").split()
         with_proc = ["unshare", f"--root={image_root}", "--mount-proc"]
         assert "Usage:" in run(*with_proc, *command)
+
+
+def test_installing_dependencies_may_remove_nothing(tmp_path):
+    refuses = f'echo "$@" >>{tmp_path}/calls; exit 100'
+    for name, body in {"dpkg-query": "", "sudo": 'exec "$@"', "apt-get": refuses}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    result = subprocess.run([ROOT / "deploy/install-deps.sh"], env=path, capture_output=True)
+    assert result.returncode == 1 and b"apt-get -s install build-essential" in result.stderr
+    assert {"install", "--no-remove"} <= set((tmp_path / "calls").read_text().split())

@@ -11,7 +11,7 @@ PACKET_BYTES = 4096
 @pytest.fixture(scope="module")
 def records(guest):
     if guest is None:
-        pytest.skip("needs QEMU, BusyBox and Debian's kernel package")
+        pytest.skip("needs QEMU and Debian's kernel package")
     return guest.records()
 
 
