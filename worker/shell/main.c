@@ -1,11 +1,23 @@
 #include <signal.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "common/log.h"
 #include "worker/shell/probe.h"
 #include "worker/shell/shell.h"
 
+enum {
+    SIGNALLED_STATUS = 128 // Plus the signal, as a shell reports it.
+};
+
+// Until there is something to drain. A container's first process ignores a signal with no handler.
+static void stop_at_once(int number) {
+    _exit(SIGNALLED_STATUS + number);
+}
+
 int main(int argc, char **argv) {
+    signal(SIGTERM, stop_at_once);
+    signal(SIGINT, stop_at_once);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN); // A save past the file size limit fails like one to a full disk.
     log_configure("deltad-worker", LOG_INFO, LOG_TEXT);
