@@ -48,7 +48,7 @@ coordinator:
   extraArgs: []
   env: {}
   podAnnotations: {}
-  nodeSelector: {}
+  nodeSelector: {} # These two also place the download Job and helm test.
   tolerations: []
   affinity: {}
 
@@ -86,7 +86,8 @@ decode:
     metric: deltad_kv_cache_usage
     target: 700m
 
-# One volume for all workers, so that any of them can restore a context. As for model.volume.
+# One volume for all workers, so that any of them can restore a context. As for model.volume. With
+# it the API key also outlives the release, since a context belongs to its key.
 savedContexts:
   existingClaim: ""
   create: false
@@ -116,7 +117,7 @@ service:
 
 networkPolicy:
   enabled: true
-  clients: [] # NetworkPolicy peers that may reach the coordinators. Empty lets all in.
+  clients: [] # Peers that may reach the coordinators, Prometheus included. Empty lets all in.
 
 logs:
   level: info

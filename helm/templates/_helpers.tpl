@@ -1,8 +1,8 @@
-{{/* Short enough to be a DNS label with the longest suffix. */}}
+{{/* Short enough for the labels that a group's StatefulSets derive from it. */}}
 {{- define "deltad.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-deltad" .Release.Name) (contains "deltad" .Release.Name) -}}
-{{- if gt (len $name) 40 -}}
-{{- $name = printf "%s-%s" (trunc 33 $name | trimSuffix "-") (sha256sum $name | trunc 6) -}}
+{{- if gt (len $name) 32 -}}
+{{- $name = printf "%s-%s" (trunc 25 $name | trimSuffix "-") (sha256sum $name | trunc 6) -}}
 {{- end -}}
 {{- $name -}}
 {{- end }}
@@ -93,6 +93,12 @@ tolerations: {{ toJson .tolerations }}
 affinity: {{ toJson .affinity }}
 {{- end }}
 
+{{/* After this a rollout counts as failed. Kubernetes would allow ten minutes. */}}
+{{- define "deltad.progressDeadline" -}}
+{{- $download := ternary 7200 0 .Values.model.download.enabled -}}
+progressDeadlineSeconds: {{ add 600 $download .Values.drainSeconds .Values.startupSeconds }}
+{{- end }}
+
 {{/* Takes a map. */}}
 {{- define "deltad.env" -}}
 {{- with . -}}
@@ -141,7 +147,11 @@ env:
 initContainers:
   - name: await-model
     {{- include "deltad.image" . | nindent 4 }}
-    command: [sh, -c, 'echo "waiting for the download Job"; until [ -e "$1" ]; do sleep 5; done', sh]
+    command:
+      - sh
+      - -c
+      - trap 'exit 1' TERM; echo "waiting for the download Job"; until [ -e "$1" ]; do sleep 2; done
+      - sh
     args: [{{ include "deltad.downloadMark" . | quote }}]
     volumeMounts:
       - { name: model, mountPath: /models, readOnly: true }

@@ -13,6 +13,7 @@ metadata:
   labels: {{- include "deltad.labels" $self | nindent 4 }}
 spec:
   replicas: {{ int $values.replicas }}
+  {{- include "deltad.progressDeadline" . | nindent 2 }}
   strategy:
     rollingUpdate: { maxUnavailable: 0 }
   selector:

@@ -4,6 +4,8 @@ metadata:
   labels: {{- include "deltad.selector" (list . "download") | nindent 4 }}
 spec:
   {{- include "deltad.podBasics" . | nindent 2 }}
+  nodeSelector: {{ toJson .Values.coordinator.nodeSelector }}
+  tolerations: {{ toJson .Values.coordinator.tolerations }}
   restartPolicy: OnFailure
   containers:
     - name: download

@@ -6,6 +6,9 @@ kind: Secret
 metadata:
   name: {{ $name }}
   labels: {{- include "deltad.labels" (list . "coordinator") | nindent 4 }}
+  {{- if include "deltad.contextsClaim" . }}
+  annotations: { helm.sh/resource-policy: keep } # Saved contexts open only with the key that made them.
+  {{- end }}
 data:
   {{- range list "api-key" "admin-key" }}
   {{ . }}: {{ get $kept . | default (randAlphaNum 40 | b64enc) | quote }}

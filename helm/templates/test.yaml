@@ -9,6 +9,8 @@ metadata:
   annotations: { helm.sh/hook: test }
 spec:
   {{- include "deltad.podBasics" . | nindent 2 }}
+  nodeSelector: {{ toJson .Values.coordinator.nodeSelector }}
+  tolerations: {{ toJson .Values.coordinator.tolerations }}
   restartPolicy: Never
   containers:
     - name: generate

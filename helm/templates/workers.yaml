@@ -21,6 +21,7 @@ spec:
   {{- end }}
   strategy: # A new pod needs the GPU that an old one holds.
     rollingUpdate: { maxSurge: 0, maxUnavailable: 1 }
+  {{- include "deltad.progressDeadline" $ | nindent 2 }}
   minReadySeconds: 10 # For the coordinators to find a worker before the next one is replaced.
   selector:
     matchLabels: {{- include "deltad.selector" $self | nindent 6 }}

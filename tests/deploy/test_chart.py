@@ -38,12 +38,28 @@ def test_an_example_installs_and_upgrades_with_flags_that_the_programs_take(api,
 
 def test_the_download_job_leaves_the_mark_that_the_pods_wait_for(api):
     release = Release(api, "download", "restricted")
-    release.apply(*example("two-h100"), "--set=transport.kind=tcp,prefill.replicas=0")
-    mark = release.pod("download")["spec"]["containers"][0]["args"][-1]
+    pool = "--set=coordinator.nodeSelector.pool=small"
+    release.apply(*example("two-h100"), "--set=transport.kind=tcp,prefill.replicas=0", pool)
+    job = release.pod("download")["spec"]
+    assert job["nodeSelector"] == release.test_pod()["spec"]["nodeSelector"] == {"pool": "small"}
+    mark = job["containers"][0]["args"][-1]
     assert mark.startswith("/models/Kimi-Linear-48B-A3B-Instruct/")
     for component in ["coordinator", "decode"]:
         assert release.pod(component)["spec"]["initContainers"][0]["args"] == [mark]
     assert not release.get("deployments", "prefill")
+    assert all(
+        each["spec"]["progressDeadlineSeconds"] > 3600 for each in release.get("deployments")
+    )
+
+
+def test_the_key_to_saved_contexts_outlives_the_release(api):
+    release = Release(api, "again", "restricted")
+    values = [*example("cpu-demo"), "--set=savedContexts.create=true"]
+    release.apply(*values)
+    keys = secrets_of(release)["demo-deltad-keys"]
+    release.helm("uninstall", "demo")
+    release.apply(*values)
+    assert secrets_of(release)["demo-deltad-keys"] == keys
 
 
 @pytest.mark.parametrize(
