@@ -54,6 +54,9 @@ coordinator:
 
 prefill:
   replicas: 1 # With 0, the decode workers do both jobs.
+  # Above 1, each replica is a group of so many pods that split the routed experts. Groups need
+  # LeaderWorkerSet in the cluster.
+  expertParallel: 1
   resources:
     requests: { cpu: "4", memory: 24Gi }
   sharedMemory: 1Gi
@@ -71,6 +74,7 @@ prefill:
 
 decode:
   replicas: 1
+  expertParallel: 1
   resources:
     requests: { cpu: "4", memory: 24Gi }
   sharedMemory: 1Gi

@@ -1,4 +1,5 @@
-# Million-token contexts on H200s across nodes. Each worker holds the whole model on one GPU.
+# Million-token contexts on H200s across nodes. A prefill worker holds the whole model. Decode workers
+# split the experts in fours, which leaves most of their memory to contexts. Needs LeaderWorkerSet.
 model:
   maxModelLen: 1048576
   volume:
@@ -14,9 +15,10 @@ prefill:
   nodeSelector: { nvidia.com/gpu.product: NVIDIA-H200 }
   autoscaling: { enabled: true, maxReplicas: 16, target: "30" }
 decode:
-  replicas: 4
+  replicas: 2
+  expertParallel: 4
   nodeSelector: { nvidia.com/gpu.product: NVIDIA-H200 }
-  autoscaling: { enabled: true, maxReplicas: 8 }
+  autoscaling: { enabled: true, maxReplicas: 4 }
 savedContexts:
   create: true
   size: 1Ti

@@ -25,6 +25,25 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{ if gt (int .Values.prefill.replicas) 0 }}prefill {{ end }}decode
 {{- end }}
 
+{{/* These two take a pool's values. */}}
+{{- define "deltad.groupSize" -}}
+{{ int .expertParallel }}
+{{- end }}
+
+{{- define "deltad.isGrouped" -}}
+{{ if gt (include "deltad.groupSize" . | int) 1 }}true{{ end }}
+{{- end }}
+
+{{/* What runs a pool. A LeaderWorkerSet makes a Service of its own name. Takes (list $ ROLE). */}}
+{{- define "deltad.workload" -}}
+{{- $name := printf "%s-%s" (include "deltad.name" (first .)) (last .) -}}
+{{- if include "deltad.isGrouped" (get (first .).Values (last .)) -}}
+{ apiVersion: leaderworkerset.x-k8s.io/v1, kind: LeaderWorkerSet, name: {{ $name }}-group }
+{{- else -}}
+{ apiVersion: apps/v1, kind: Deployment, name: {{ $name }} }
+{{- end }}
+{{- end }}
+
 {{- define "deltad.keysSecret" -}}
 {{ .Values.auth.existingSecret | default (printf "%s-keys" (include "deltad.name" .)) }}
 {{- end }}

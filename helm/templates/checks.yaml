@@ -31,6 +31,14 @@
 {{- end }}
 {{- range $role := list "prefill" "decode" }}
 {{- $pool := get $.Values $role }}
+{{- if and (include "deltad.isGrouped" $pool) (gt (int $pool.replicas) 0) }}
+{{- if not $.Values.networkPolicy.enabled }}
+{{- fail (printf "%s has groups, which need networkPolicy.enabled: NCCL's sockets take any caller" $role) }}
+{{- end }}
+{{- if not ($.Capabilities.APIVersions.Has "leaderworkerset.x-k8s.io/v1") }}
+{{- fail (printf "%s has groups, which need LeaderWorkerSet 0.6 or later in the cluster; with helm template, pass --api-versions leaderworkerset.x-k8s.io/v1" $role) }}
+{{- end }}
+{{- end }}
 {{- if and $pool.autoscaling.enabled (or (lt (int $pool.replicas) 1) (gt (int $pool.replicas) (int $pool.autoscaling.maxReplicas))) }}
 {{- fail (printf "%s.replicas is the least that autoscaling keeps, so it must be from 1 to %s.autoscaling.maxReplicas" $role $role) }}
 {{- end }}

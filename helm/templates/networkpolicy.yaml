@@ -26,6 +26,24 @@ spec:
       {{- if ne .Values.transport.kind "tcp" }}
       ports: [{ port: 50052 }]
       {{- end }}
+{{- range $role := include "deltad.pools" . | splitList " " }}
+{{- if include "deltad.isGrouped" (get $.Values $role) }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ $name }}-{{ $role }}-group
+  labels: {{- include "deltad.labels" (list $ $role) | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "deltad.selector" (list $ $role) | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress: # Any port: beside the leader's 50053, NCCL picks its own.
+    - from:
+        - podSelector:
+            matchLabels: {{- include "deltad.selector" (list $ $role) | nindent 14 }}
+{{- end }}
+{{- end }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -23,7 +23,7 @@ metadata:
   name: {{ $name }}-{{ $role }}
   labels: {{- include "deltad.labels" (list $ $role) | nindent 4 }}
 spec:
-  scaleTargetRef: { apiVersion: apps/v1, kind: Deployment, name: {{ $name }}-{{ $role }} }
+  scaleTargetRef: {{ include "deltad.workload" (list $ $role) }}
   minReplicas: {{ int $pool.replicas }}
   maxReplicas: {{ int $pool.autoscaling.maxReplicas }}
   metrics:

@@ -1,7 +1,9 @@
 """A real Kubernetes control plane on loopback. It has no nodes, so its pods stay Pending."""
 
 import contextlib
+import copy
 import json
+import re
 import secrets
 import socket
 import subprocess
@@ -14,10 +16,21 @@ TOOLS = ["etcd", "kube-apiserver", "kube-controller-manager", "kubectl", "helm"]
 CHART = ROOT / "helm"
 EXAMPLES = sorted(path.stem for path in (CHART / "examples").glob("*.yaml"))
 IMAGE = "--set=image.repository=localhost/deltad"
+OPERATOR_KINDS = {
+    "ServiceMonitor": "monitoring.coreos.com",
+    "PrometheusRule": "monitoring.coreos.com",
+    "LeaderWorkerSet": "leaderworkerset.x-k8s.io",
+}
 
 
 def example(name: str) -> list[str]:
     return [f"--values={CHART}/examples/{name}.yaml", IMAGE]
+
+
+def arguments_of(container: dict) -> list[str]:
+    """With each $(NAME) replaced, as by a kubelet."""
+    values = {each["name"]: each["value"] for each in container.get("env", [])}
+    return [re.sub(r"\$\((\w+)\)", lambda found: values[found[1]], a) for a in container["args"]]
 
 
 def free_ports(count: int) -> list[int]:
@@ -26,16 +39,16 @@ def free_ports(count: int) -> list[int]:
         return [each.getsockname()[1] for each in sockets]
 
 
-def operator_kind(kind: str) -> dict:
-    """Stands for one of the Prometheus operator's kinds, and accepts any contents."""
+def operator_kind(kind: str, group: str) -> dict:
+    """Stands for an operator's kind, and accepts any contents."""
     plural = f"{kind.lower()}s"
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.monitoring.coreos.com"},
+        "metadata": {"name": f"{plural}.{group}"},
         "spec": {
-            "group": "monitoring.coreos.com",
+            "group": group,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": plural},
             "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
@@ -109,8 +122,10 @@ class ApiServer:
             "--secure-port=0",
             "--controllers=serviceaccount,deployment,replicaset,job",
         )
-        for kind in ["ServiceMonitor", "PrometheusRule"]:
-            self.kubectl("create", "--filename=-", stdin=json.dumps(operator_kind(kind)))
+        for kind, group in OPERATOR_KINDS.items():
+            self.kubectl("create", "--filename=-", stdin=json.dumps(operator_kind(kind, group)))
+        versions = {f"{group}/v1" for group in OPERATOR_KINDS.values()}
+        wait_until(lambda: versions <= set(self.kubectl("api-versions").split()), "those kinds")
 
     def write_config(self, port: int, token: str) -> None:
         cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": "apiserver.crt"}
@@ -160,6 +175,26 @@ class Release:
     def pod(self, component: str) -> dict:
         """One that the controllers made, and that admission let in."""
         return wait_until(lambda: self.get("pods", component), f"a {component} pod")[0]
+
+    def replica(self, component: str) -> list[dict]:
+        """One pod, or a group's, made as LeaderWorkerSet's controller would make its first."""
+        groups = self.get("leaderworkersets", component)
+        if not groups:
+            return [self.pod(component)]
+        name, group = groups[0]["metadata"]["name"], groups[0]["spec"]["leaderWorkerTemplate"]
+        wait_until(lambda: self.get("serviceaccounts"), "the default service account")
+        pods = []
+        for rank in range(group["size"]):
+            pod = {"apiVersion": "v1", "kind": "Pod"} | copy.deepcopy(group["workerTemplate"])
+            pod["metadata"]["name"] = f"{name}-0-{rank}" if rank else f"{name}-0"
+            pod["spec"]["subdomain"] = name
+            pod["spec"]["containers"][0].setdefault("env", [])[:0] = [
+                {"name": "LWS_LEADER_ADDRESS", "value": f"{name}-0.{name}.{self.namespace}"},
+                {"name": "LWS_WORKER_INDEX", "value": str(rank)},
+            ]
+            create = ["create", "--filename=-", "--output=json", "--dry-run=server"]
+            pods.append(json.loads(self.kubectl(*create, stdin=json.dumps(pod))))
+        return pods
 
     def test_pod(self) -> dict:
         hooks = self.helm("get", "hooks", "demo")

@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 
 from client import PATIENCE_S, wait_until
-from kube import Release
+from kube import Release, arguments_of
 from shell import run
 
 IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -52,6 +52,7 @@ class Node:
         self.hosts = folder / "hosts"
         self.hosts.write_text("127.0.0.1 localhost\n")
         self.hosts.chmod(0o644)
+        (root / "etc/host.conf").write_text("multi on\n")  # As DNS gives all of a name's addresses.
 
     def __enter__(self):
         self.add_namespace(self.hub)
@@ -83,7 +84,13 @@ class Node:
             run("ip", "-n", self.hub, *link, *peer)
             run("ip", "-n", namespace, "address", "add", f"192.0.2.{number}/24", "dev", "eth0")
             run("ip", "-n", namespace, "link", "set", "eth0", "up")
+            if subdomain := pod["spec"].get("subdomain"):
+                self.add_name(pod, f"{name}.{subdomain}.{self.release.namespace}")
         return namespace
+
+    def add_name(self, pod: dict, name: str) -> None:
+        with self.hosts.open("a") as hosts:
+            hosts.write(f"{self.address(pod)} {name}\n")
 
     def address(self, pod: dict) -> str:
         return self.addresses[pod["metadata"]["name"]]
@@ -140,7 +147,7 @@ class Node:
             "--no-new-privs",
             "--bounding-set=" + ",".join(["-all", *(f"+{name.lower()}" for name in added)]),
         ]
-        command = command or container["command"] + container["args"]
+        command = command or container["command"] + arguments_of(container)
         steps = [*self.mounts(pod), ["exec", "chroot", self.root, *confine, *command]]
         script = "\n".join(shlex.join(map(str, step)) for step in steps)
         isolate = ["ip", "netns", "exec", self.network_of(pod)]
@@ -178,6 +185,4 @@ class Node:
         """Gives the pod's address to the name of each Service that selects it."""
         for service in self.release.get("services"):
             if service["spec"]["selector"].items() <= pod["metadata"]["labels"].items():
-                name = f"{service['metadata']['name']}.{self.release.namespace}.svc"
-                with self.hosts.open("a") as hosts:
-                    hosts.write(f"{self.address(pod)} {name}\n")
+                self.add_name(pod, f"{service['metadata']['name']}.{self.release.namespace}.svc")

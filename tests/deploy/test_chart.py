@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 from client import wait_until
-from kube import CHART, EXAMPLES, IMAGE, Release, example
+from kube import CHART, EXAMPLES, IMAGE, Release, arguments_of, example
 from shell import needs, run
 
 
@@ -21,19 +21,53 @@ def test_an_example_installs_and_upgrades_with_flags_that_the_programs_take(api,
     assert len(secrets) == 2
 
     for component in ["coordinator", "prefill", "decode"]:
-        [container] = release.pod(component)["spec"]["containers"]
+        [container] = release.replica(component)[-1]["spec"]["containers"]
         command = container["command"]
         program = command if component == "coordinator" else command[-1:]
-        run(build / "bin" / program[0], *program[1:], *container["args"], "--help")
+        run(build / "bin" / program[0], *program[1:], *arguments_of(container), "--help")
 
-    changes = ["image.tag=next", "decode.replicas=2", "model.download.revision=v2"]
+    changes = ["image.tag=next", "decode.replicas=3", "model.download.revision=v2"]
     release.apply(*example(name), *(f"--set={change}" for change in changes))
     assert secrets_of(release) == secrets
 
     def images():
-        return [pod["spec"]["containers"][0]["image"] for pod in release.get("pods", "decode")]
+        pods = release.get("pods", "decode") or release.replica("decode")
+        return [pod["spec"]["containers"][0]["image"] for pod in pods]
 
     wait_until(lambda: "localhost/deltad:next" in images(), "a pod of the new version")
+
+
+def test_a_group_is_scaled_whole_and_open_to_its_own_pool_alone(api):
+    release = Release(api, "groups", "privileged")
+    release.apply(*example("multi-node-1m"))
+    [group] = release.get("leaderworkersets")
+    [scaler] = release.get("hpa", "decode")
+    target = {key: group[key] for key in ["apiVersion", "kind"]} | {
+        "name": group["metadata"]["name"]
+    }
+    assert scaler["spec"]["scaleTargetRef"] == target
+    # Its controller needs that name for a Service that has the leader before it is ready.
+    assert target["name"] not in [each["metadata"]["name"] for each in release.get("services")]
+
+    pods = {name: release.replica(name)[0] for name in ["coordinator", "prefill", "decode"]}
+
+    def matches(selector, name):
+        labels = pods[name]["metadata"]["labels"]
+        return selector["matchLabels"].items() <= labels.items() and all(
+            labels[each["key"]] in each["values"] for each in selector.get("matchExpressions", [])
+        )
+
+    policies = [policy["spec"] for policy in release.get("networkpolicies")]
+
+    def callers(name, port):
+        rules = [rule for p in policies if matches(p["podSelector"], name) for rule in p["ingress"]]
+        rules = [r for r in rules if "ports" not in r or port in [p["port"] for p in r["ports"]]]
+        peers = [peer["podSelector"] for rule in rules for peer in rule["from"]]
+        return {caller for caller in pods if any(matches(peer, caller) for peer in peers)}
+
+    assert callers("decode", 50052) == callers("prefill", 50052) == set(pods)
+    assert callers("decode", 50053) == callers("decode", 40000) == {"decode"}
+    assert callers("prefill", 40000) == set()
 
 
 def test_the_download_job_leaves_the_mark_that_the_pods_wait_for(api):
@@ -70,6 +104,8 @@ def test_the_key_to_saved_contexts_outlives_the_release(api):
         ("decode.replicas=0", "decode/replicas"),
         ("prefill.replicas=two", "prefill/replicas"),
         ("prefill.resources.limits.memory=4GB", "memory"),
+        ("decode.expertParallel=0", "decode/expertParallel"),
+        ("decode.expertParallel=2", "LeaderWorkerSet 0.6"),
         ("device=gpu", "device"),
         ("model.quantization=int4", "quantization"),
         ("model.path=models", "model/path"),

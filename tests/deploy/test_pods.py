@@ -3,9 +3,11 @@
 import base64
 import json
 import re
+import signal
 from types import SimpleNamespace
 
 import pytest
+from client import wait_until
 from kube import CHART, Release, example
 from node import Node
 from shell import run
@@ -23,28 +25,37 @@ def add_certificate(release, folder):
 
 @pytest.fixture(scope="module", params=["http", "https"])
 def running(request, api, image_root, tmp_path_factory):
+    """With TLS, the decode replica is also a group of two."""
     folder = tmp_path_factory.mktemp("node")
     release = Release(api, f"pods-{request.param}", "restricted")
     values = [*example("cpu-demo"), "--set=savedContexts.create=true,monitoring.alerts=true"]
     if request.param == "https":
         add_certificate(release, folder)
         values += ["--set=tls.existingSecret=front,tls.serverName=deltad.test"]
+        values += ["--set=decode.expertParallel=2"]
     release.apply(*values)
-    pods = {name: release.pod(name) for name in ["coordinator", "prefill", "decode"]}
+    pods = {"coordinator": release.pod("coordinator")}
+    for role in ["prefill", "decode"]:
+        # The leader comes last, so the others start before its name exists.
+        pods |= reversed(
+            {f"{role}-{n}": pod for n, pod in enumerate(release.replica(role))}.items()
+        )
     with Node(release, image_root, folder) as node:
         # As in a real install, the coordinator starts before the pools' names exist.
         containers = {name: node.start(pod) for name, pod in pods.items()}
         node.await_probe(pods["coordinator"], containers["coordinator"], "startupProbe")
         assert not node.probe(pods["coordinator"], "readinessProbe")
-        for name in ["prefill", "decode", "coordinator"]:
+        for name in reversed(pods):
             for kind in ["startupProbe", "readinessProbe", "livenessProbe"]:
                 node.await_probe(pods[name], containers[name], kind)
             node.publish(pods[name])
         url = f"{request.param}://{node.address(pods['coordinator'])}:8000"
         yield SimpleNamespace(release=release, node=node, pods=pods, url=url)
 
-        for container in containers.values():
-            assert container.terminate() == 0, container.log
+        for name, container in containers.items():
+            # One rank's signal drains its whole group.
+            has_left = name == "decode-0" and "decode-1" in containers
+            assert (container.wait() if has_left else container.terminate()) == 0, container.log
             assert all(json.loads(line) for line in container.log.splitlines())
 
 
@@ -68,7 +79,7 @@ def test_only_a_client_with_the_key_is_served(running):
 
 
 def test_a_peer_with_no_certificate_is_refused(running):
-    url = f"https://{running.node.address(running.pods['decode'])}:50052/"
+    url = f"https://{running.node.address(running.pods['decode-0'])}:50052/"
     post = ["--http2", "--data", "", "--header", "content-type: application/grpc"]
     assert running.node.fetch(url, *post)[0] == 0
     [ours] = running.node.folder.glob("0-cluster")
@@ -99,3 +110,12 @@ def test_an_rdma_worker_gets_ipc_lock_and_names_a_missing_device(api, image_root
         worker = node.start(pod)
         assert worker.wait() == 1
         assert "there is no RDMA device" in worker.log.splitlines()[-1]
+
+
+def test_a_pod_that_is_not_ready_yet_stops_when_told_to(api, image_root, tmp_path):
+    release = Release(api, "pods-early", "restricted")
+    release.apply(*example("cpu-demo"), "--set=decode.expertParallel=2,startupSeconds=3600")
+    with Node(release, image_root, tmp_path) as node:
+        alone = node.start(release.replica("decode")[0])
+        wait_until(lambda: "meeting the group" in alone.log, "the worker to start")
+        assert alone.terminate() == 128 + signal.SIGTERM
