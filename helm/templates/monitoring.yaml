@@ -41,6 +41,11 @@ spec:
           for: 2m
           labels: { severity: critical }
           annotations: { summary: No coordinator of {{ $name }} answers. }
+        - alert: DeltadNoWorkers
+          expr: sum(deltad_workers{{ $ours }}) == 0
+          for: 5m
+          labels: { severity: critical }
+          annotations: { summary: No worker of {{ $name }} is in service. }
         - alert: DeltadDamagedState
           expr: sum(increase(deltad_digest_failures_total{{ $ours }}[15m])) > 0
           labels: { severity: critical }
