@@ -19,7 +19,7 @@ static struct job_spec spec_of(const struct client *client) {
     return (struct job_spec){
         .prompt = ask->prompt,
         .prompt_tokens = ask->prompt_tokens,
-        .salt = {{ask->salt}},
+        .salt = {.bytes = {ask->salt}},
         .choice_count = ask->choices,
         .seed = ask->seed,
         .sampling = {.temperature = 1,
