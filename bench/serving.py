@@ -34,6 +34,7 @@ LAYERS_THAT_FIT_TWICE = 19  # In bf16, on an H200.
 ORDINARY_TOKENS = 700  # Ids that every vocabulary has.
 PATIENCE_S = 600
 FP8 = "--quantization=fp8"
+NO_HOST_TIER = "--host-cache-bytes=0"  # Pinning it takes seconds, and nothing here is evicted.
 HALF_A_GPU = "--gpu-memory-utilization=0.45"
 # Log-probabilities of the same tokens by two routes. They spread by about 1.
 AGREEMENT = 0.1
@@ -183,7 +184,7 @@ def throughput(bench: Bench) -> Figures:
 
 def pair(bench: Bench, name: str, *flags: str, layers: str = LAYERS) -> Figures:
     split = ["--prefill=1", "--decode=1", "--disaggregate-above=0", "--max-num-seqs=32"]
-    server = bench.serve(*split, *flags, layers=layers)
+    server = bench.serve(*split, NO_HOST_TIER, *flags, layers=layers)
     bench.check_agreement(server)
     run = bench.load(server, 32, 32, 2 * K, 64)
     require(run["transfer_bytes"] > 0, "nothing was handed off")
@@ -219,7 +220,7 @@ def fp8(bench: Bench) -> Figures:
 
 def million(bench: Bench) -> Figures:
     """A prompt that nearly fills the context, and then a later turn on it."""
-    server = bench.serve("--prefill=0", "--decode=1")
+    server = bench.serve("--prefill=0", "--decode=1", NO_HOST_TIER)
     first = Stream(server, bench.prompt(K * K - 512), 64).read()
     yield "prefill_1m", first.times_ms[0]
     yield "decode_1m", first.per_token_ms()
@@ -237,7 +238,7 @@ def mobility(bench: Bench) -> Figures:
     model = bench.model()
 
     def worker(address: str) -> Any:
-        flags = ["--synthetic-weights", FP8, HALF_A_GPU, f"--listen={address}"]
+        flags = ["--synthetic-weights", FP8, HALF_A_GPU, NO_HOST_TIER, f"--listen={address}"]
         return bench.launcher.worker("both", *flags, model=model)
 
     addresses = [f"unix:{bench.folder}/worker-{index}" for index in range(2)]

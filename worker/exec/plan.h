@@ -16,14 +16,14 @@ struct token_bias {
 
 // Gives a lane to a sequence. Penalties are rebuilt from the tokens.
 struct plan_lane {
-    int32_t lane;
     struct sampling sampling;
     const int32_t *tokens; // The prompt, then what was drawn so far.
+    const struct token_bias *biases;
+    const int32_t *stop_tokens; // Withheld before sampling.min_position.
+    int32_t lane;
     int32_t token_count;
     int32_t prompt_tokens;
-    const struct token_bias *biases;
     int32_t bias_count;
-    const int32_t *stop_tokens; // Withheld before sampling.min_position.
     int32_t stop_count;
 };
 
