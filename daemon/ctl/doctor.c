@@ -4,6 +4,7 @@
 #include "common/arith.h"
 #include "common/clock.h"
 #include "daemon/ctl/commands.h"
+#include "daemon/ctl/known_prompts.h"
 #include "daemon/ctl/load.h"
 #include "daemon/ctl/output.h"
 #include "daemon/ctl/workers.h"
@@ -98,24 +99,10 @@ static enum status time_hand_off(struct client *client, int64_t prompt_tokens, s
     return STATUS_OK;
 }
 
-enum status command_doctor(struct client *client, int argc, char **argv, struct error *error) {
-    int64_t prompt_tokens = 8192;
-    const struct flag flags[] = {
-        {"prompt-tokens", "N", "The length of the prompt whose state is moved",
-         .integer = &prompt_tokens, .least = 1, .most = INT32_MAX},
-    };
-    struct command command = {
-        .usage = "deltactl doctor [options]",
-        .summary =
-            "Shows each worker's UCX, RDMA ports, locked-memory limit and path to GPU memory,\n"
-            "with remedies, and times a real hand-off. Fails if it finds a problem.",
-        .flags = flags,
-        .flag_count = COUNT_OF(flags),
-    };
+static enum status examine_cluster(struct client *client, int64_t prompt_tokens,
+                                   struct error *error) {
     Deltad__V1__ListWorkersResponse *list;
-    if (client_parse(client, command, &argc, argv, error) != STATUS_OK ||
-        client_open(client, error) != STATUS_OK ||
-        workers_list(client, &list, error) != STATUS_OK) {
+    if (workers_list(client, &list, error) != STATUS_OK) {
         return error->status;
     }
     struct tally tally = {0};
@@ -134,4 +121,29 @@ enum status command_doctor(struct client *client, int argc, char **argv, struct 
                          tally.problems > 1 ? "s" : "");
     }
     return STATUS_OK;
+}
+
+enum status command_doctor(struct client *client, int argc, char **argv, struct error *error) {
+    int64_t prompt_tokens = 8192;
+    bool checks_model = false;
+    const struct flag flags[] = {
+        {"prompt-tokens", "N", "The length of the prompt whose state is moved",
+         .integer = &prompt_tokens, .least = 1, .most = INT32_MAX},
+        {"model", NULL, "Instead, compare tokens and replies with the published model's",
+         .toggle = &checks_model},
+    };
+    struct command command = {
+        .usage = "deltactl doctor [options]",
+        .summary =
+            "Shows each worker's UCX, RDMA ports, locked-memory limit and path to GPU memory,\n"
+            "with remedies, and times a real hand-off. Fails if it finds a problem.",
+        .flags = flags,
+        .flag_count = COUNT_OF(flags),
+    };
+    if (client_parse(client, command, &argc, argv, error) != STATUS_OK ||
+        client_open(client, error) != STATUS_OK) {
+        return error->status;
+    }
+    return checks_model ? known_prompts_check(client, error)
+                        : examine_cluster(client, prompt_tokens, error);
 }

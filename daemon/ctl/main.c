@@ -12,7 +12,7 @@ static const struct subcommand subcommands[] = {
     {"drain", command_drain, "Take a worker out of service"},
     {"bench", command_bench, "Measure latency and throughput under load"},
     {"plan", command_plan, "Predict what fits some GPUs, and choose a layout"},
-    {"doctor", command_doctor, "Check how state moves between the workers"},
+    {"doctor", command_doctor, "Check how state moves between the workers, or the model's answers"},
     {0},
 };
 
