@@ -35,7 +35,8 @@ static void read_messages(const struct input_fields *fields, struct input *input
 }
 
 // As OpenAI's `tools` array, which is parsed and checked with the rest of the chat.
-static void write_tools(const struct input_fields *fields, struct text_buffer *json) {
+static enum status write_tools(const struct input_fields *fields, struct text_buffer *json,
+                               struct error *error) {
     for (size_t i = 0; i < fields->tool_count; i++) {
         const Deltad__V1__Tool *tool = fields->tools[i];
         text_append_string(json, i == 0 ? "[" : ",");
@@ -45,12 +46,18 @@ static void write_tools(const struct input_fields *fields, struct text_buffer *j
             text_append_string(json, ",\"description\":");
             json_write_text(json, span_of(tool->description));
         }
-        if (tool->parameters[0] != '\0') {
+        struct text_span schema = text_trimmed(text_without_bom(text_of(tool->parameters)));
+        if (schema.bytes > 0) {
+            if (!json_is_enclosed(schema)) {
+                return error_set(error, STATUS_INVALID_ARGUMENT,
+                                 "tools[%zu].parameters must be one JSON object", i);
+            }
             text_append_string(json, ",\"parameters\":");
-            text_append_string(json, tool->parameters);
+            text_append(json, schema);
         }
         text_append_string(json, i + 1 == fields->tool_count ? "}}]" : "}}");
     }
+    return STATUS_OK;
 }
 
 static void read_tool_choice(struct text_span choice, struct chat *chat) {
@@ -80,7 +87,9 @@ enum status input_read(const struct input_fields *fields, struct input *input,
     if (fields->message_count > 0) {
         prompt->kind = PROMPT_CHAT;
         read_messages(fields, input);
-        write_tools(fields, &input->tools_json);
+        if (write_tools(fields, &input->tools_json, error) != STATUS_OK) {
+            return error->status;
+        }
         prompt->chat.tools_json = text_view(&input->tools_json);
     } else if (fields->tool_count > 0 || prompt->chat.tool_choice != TOOL_CHOICE_AUTO) {
         return error_set(error, STATUS_INVALID_ARGUMENT, "tools and tool_choice need messages");

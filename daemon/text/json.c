@@ -121,6 +121,18 @@ enum status json_parse(struct text_span text, json_t **value, struct error *erro
     return status;
 }
 
+bool json_is_enclosed(struct text_span text) {
+    if (text.bytes == 0 || text.data[0] != '{') {
+        return false;
+    }
+    struct scan scan = {.text = text};
+    do {
+        scan_token(&scan);
+    } while (scan.depth > 0 && scan.at < text.bytes);
+    text_release(&scan.rewritten);
+    return scan.depth == 0 && scan.at == text.bytes;
+}
+
 void json_write_text(struct text_buffer *out, struct text_span text) {
     static const char NAMED[] = "\"\\\b\f\n\r\t";
     static const char NAMES[] = "\"\\bfnrt";

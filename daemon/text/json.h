@@ -21,6 +21,10 @@ enum json_style {
 // An integer past 64 bits becomes an object that json_write turns back into its digits.
 enum status json_parse(struct text_span text, json_t **value, struct error *error);
 
+// Whether the text opens an object and closes it with its last byte, so that in a larger text it
+// can stand for one value only. Far cheaper than parsing, which has still to check the inside.
+bool json_is_enclosed(struct text_span text);
+
 void json_write(struct text_buffer *out, json_t *value, enum json_style style);
 
 // Writes valid UTF-8 as a quoted string.

@@ -1,6 +1,7 @@
 """Tool calls on the gRPC front."""
 
-from client import TOOL_CALLS
+import pytest
+from client import TOOL_CALLS, refused
 
 TOOLS = [{"name": "get", "description": "Gets.", "parameters": '{"type": "object", "a": 0.1}'}]
 USER = {"role": "user", "content": "hi"}
@@ -50,3 +51,25 @@ def test_a_named_tool_is_called_once(scripted):
     assert {piece.index for piece in pieces} == {0} and pieces[0].name == "get"
     assert "".join(piece.arguments for piece in pieces) == "{}"
     assert answer.finish_reason == TOOL_CALLS
+
+
+def declared(server, parameters: str) -> str:
+    tools = [TOOLS[0], {"name": "f", "parameters": parameters}]
+    tokens = server.call("Tokenizer/Tokenize", messages=[USER], tools=tools).token_ids
+    return server.call("Tokenizer/Detokenize", token_ids=tokens).text
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    ['{}, "name": "other"', '{}}}, {"function": {"name": "other"', '{"a": "}', "{", "[]", "1"],
+)
+def test_parameters_cannot_reach_outside_their_tool(scripted, parameters):
+    with refused("INVALID_ARGUMENT", r"tools\[1\].parameters must be one JSON object"):
+        declared(scripted, parameters)
+
+
+def test_parameters_are_parsed_as_a_file_would_hold_them(scripted):
+    saved = '\ufeff{\r\n  "a": ["\\"}", 123456789012345678901]\r\n}\r\n'
+    assert '"parameters":{"a":["\\"}",123456789012345678901]}' in declared(scripted, saved)
+    with refused("INVALID_ARGUMENT", "tools: not valid JSON"):
+        declared(scripted, "{a: 1}")
