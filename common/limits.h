@@ -15,6 +15,8 @@ enum {
     LIMIT_NAME_BYTES = 128, // Request ids and context names.
     LIMIT_CACHE_SALT_BYTES = 1024,
     LIMIT_HTTP_CONNECTIONS = 16384,
+    LIMIT_GRPC_DESCRIPTORS = 32768,  // With this many open, no gRPC connection is accepted.
+    LIMIT_GRPC_MEMORY_MIB = 2048,    // Connections, calls and messages that are still arriving.
     LIMIT_UPLOADING_BYTES = 1 << 30, // All HTTP bodies that are still arriving.
     LIMIT_BATCH_CHOICES = 1024,      // Prompts in one HTTP request, times `n`.
     LIMIT_REPLY_BYTES = 512 << 20,   // Output gathered for one reply that is not streamed.

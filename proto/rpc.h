@@ -81,6 +81,9 @@ struct rpc_method {
 struct rpc_server_options {
     const char *address;
     struct rpc_tls tls;
+    // For connections, calls and messages that are still arriving; 0 is no limit. Past it gRPC
+    // closes idle connections, and then ends calls of its choice with STATUS_RESOURCE_EXHAUSTED.
+    size_t memory_bytes;
     // If set, may refuse a call by its path and metadata, before any message is read.
     enum status (*admit)(void *context, struct rpc_call *call, const char *path,
                          struct error *error);

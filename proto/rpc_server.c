@@ -122,8 +122,18 @@ static void on_stopped(void *op) {
     server->rpc->waits--;
 }
 
-static grpc_server *create_grpc_server(void) {
+static grpc_server *create_grpc_server(size_t memory_bytes) {
+    grpc_resource_quota *quota = grpc_resource_quota_create(NULL);
+    if (memory_bytes > 0) {
+        grpc_resource_quota_resize(quota, memory_bytes);
+    }
     grpc_arg arguments[] = {
+        {.type = GRPC_ARG_POINTER,
+         .key = GRPC_ARG_RESOURCE_QUOTA,
+         .value.pointer = {quota, grpc_resource_quota_arg_vtable()}},
+        // gRPC would inflate a message whole, outside the quota, before it looked at the size.
+        rpc_integer_argument(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET,
+                             1 << GRPC_COMPRESS_NONE),
         rpc_integer_argument(GRPC_ARG_ALLOW_REUSEPORT, 0),
         rpc_integer_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, LIMIT_MESSAGE_BYTES),
         rpc_integer_argument(GRPC_ARG_KEEPALIVE_TIME_MS, KEEPALIVE_MS),
@@ -135,7 +145,10 @@ static grpc_server *create_grpc_server(void) {
                              LEAST_PING_INTERVAL_MS),
         rpc_integer_argument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0),
     };
-    return grpc_server_create(&(grpc_channel_args){COUNT_OF(arguments), arguments}, NULL);
+    grpc_server *server =
+        grpc_server_create(&(grpc_channel_args){COUNT_OF(arguments), arguments}, NULL);
+    grpc_resource_quota_unref(quota);
+    return server;
 }
 
 enum status rpc_server_create(struct rpc *rpc, const struct rpc_server_options *options,
@@ -146,7 +159,7 @@ enum status rpc_server_create(struct rpc *rpc, const struct rpc_server_options *
         rpc_tls_for_server(&options->tls, &credentials, error) != STATUS_OK) {
         return error->status;
     }
-    grpc_server *handle = create_grpc_server();
+    grpc_server *handle = create_grpc_server(options->memory_bytes);
     grpc_server_register_completion_queue(handle, rpc->queue, NULL);
     int port = grpc_server_add_http2_port(handle, address, credentials);
     grpc_server_credentials_release(credentials);

@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "common/alloc.h"
+#include "common/limits.h"
+#include "daemon/grpc/accept.h"
 #include "daemon/grpc/services.h"
 
 struct grpc_front {
@@ -39,7 +41,13 @@ enum status grpc_front_create(struct rpc *rpc, struct service *service, const ch
                               const struct rpc_tls *tls, struct grpc_front **created,
                               struct error *error) {
     struct rpc_server_options options = {
-        .address = address, .tls = *tls, .admit = admit, .admit_context = service};
+        .address = address,
+        .tls = *tls,
+        .memory_bytes = (size_t)LIMIT_GRPC_MEMORY_MIB << 20,
+        .admit = admit,
+        .admit_context = service,
+    };
+    accept_limit_connections();
     struct rpc_server *server;
     if (rpc_server_create(rpc, &options, &server, error) != STATUS_OK) {
         return error->status;
