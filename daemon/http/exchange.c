@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "common/alloc.h"
+#include "common/hex.h"
 #include "common/limits.h"
 #include "common/log.h"
 #include "daemon/http/errors.h"
@@ -99,9 +100,9 @@ static void choose_id(struct exchange *exchange) {
     }
     uint8_t bytes[REQUEST_ID_BYTES];
     evutil_secure_rng_get_bytes(bytes, sizeof bytes);
-    for (size_t i = 0; i < sizeof bytes; i++) {
-        text_printf(&exchange->id, "%02x", bytes[i]);
-    }
+    char hex[2 * sizeof bytes + 1];
+    hex_write(bytes, sizeof bytes, hex);
+    text_append_string(&exchange->id, hex);
 }
 
 static struct exchange *create(struct http_server *server, struct MHD_Connection *connection,

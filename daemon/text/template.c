@@ -4,6 +4,7 @@
 #include <openssl/sha.h>
 
 #include "common/arith.h"
+#include "common/hex.h"
 
 // SHA-256, without white space at the end.
 static const char *const KNOWN_TEMPLATES[] = {
@@ -29,14 +30,11 @@ bool template_is_known(struct text_span source) {
     SHA256((const uint8_t *)text_view(&plain).data, plain.bytes, digest);
     text_release(&plain);
 
-    struct text_buffer hex = {0};
-    for (size_t i = 0; i < sizeof digest; i++) {
-        text_printf(&hex, "%02x", digest[i]);
-    }
+    char hex[2 * sizeof digest + 1];
+    hex_write(digest, sizeof digest, hex);
     bool known = false;
     for (size_t i = 0; i < COUNT_OF(KNOWN_TEMPLATES); i++) {
-        known |= text_is(text_view(&hex), KNOWN_TEMPLATES[i]);
+        known |= text_is(text_of(hex), KNOWN_TEMPLATES[i]);
     }
-    text_release(&hex);
     return known;
 }

@@ -4,6 +4,7 @@
 
 #include "common/alloc.h"
 #include "common/arith.h"
+#include "common/hex.h"
 #include "daemon/wire/wire.h"
 
 enum {
@@ -68,9 +69,8 @@ static enum status hear_hello(struct coordinator *core, uint64_t worker, const c
         .page_tokens = message->page_tokens,
     };
     snprintf(hello.device, sizeof hello.device, "%s", message->device);
-    for (size_t i = 0; i < MIN(message->fingerprint.len, FINGERPRINT_TEXT_BYTES / 2); i++) {
-        snprintf(hello.fingerprint + 2 * i, 3, "%02x", message->fingerprint.data[i]);
-    }
+    hex_write(message->fingerprint.data, MIN(message->fingerprint.len, FINGERPRINT_TEXT_BYTES / 2),
+              hello.fingerprint);
     return coordinator_join(core, worker, address, &hello, error);
 }
 
