@@ -11,18 +11,6 @@
 #include "common/alloc.h"
 
 #define SCHEME "Bearer "
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
-
-static struct text_span trim(struct text_span text) {
-    while (text.bytes > 0 && isspace((unsigned char)text.data[0])) {
-        text.data++;
-        text.bytes--;
-    }
-    while (text.bytes > 0 && isspace((unsigned char)text.data[text.bytes - 1])) {
-        text.bytes--;
-    }
-    return text;
-}
 
 static struct tenant hash_key(struct text_span key) {
     struct tenant tenant;
@@ -32,7 +20,7 @@ static struct tenant hash_key(struct text_span key) {
 
 enum status key_set_add(struct key_set *set, struct text_span key, const char *source,
                         struct error *error) {
-    key = trim(key);
+    key = text_trimmed(key);
     if (key.bytes == 0) {
         return error_set(error, STATUS_INVALID_ARGUMENT, "%s gives an empty key", source);
     }
@@ -59,9 +47,8 @@ enum status key_set_add_file(struct key_set *set, const char *path, struct error
     size_t capacity = 0;
     ssize_t bytes;
     while (status == STATUS_OK && (bytes = getline(&line, &capacity, file)) >= 0) {
-        size_t mark_bytes = strlen(BYTE_ORDER_MARK);
-        size_t skipped = strncmp(line, BYTE_ORDER_MARK, mark_bytes) == 0 ? mark_bytes : 0;
-        struct text_span key = trim((struct text_span){line + skipped, (size_t)bytes - skipped});
+        struct text_span key =
+            text_trimmed(text_without_bom((struct text_span){line, (size_t)bytes}));
         status = key.bytes > 0 ? key_set_add(set, key, path, error) : STATUS_OK;
     }
     free(line);
@@ -76,7 +63,7 @@ bool key_set_match(const struct key_set *set, const char *authorization, struct 
     if (authorization == NULL || strncasecmp(authorization, SCHEME, strlen(SCHEME)) != 0) {
         return false;
     }
-    struct tenant offered = hash_key(trim(text_of(authorization + strlen(SCHEME))));
+    struct tenant offered = hash_key(text_trimmed(text_of(authorization + strlen(SCHEME))));
     for (size_t i = 0; i < set->count; i++) {
         if (CRYPTO_memcmp(offered.id, set->hashes[i].id, TENANT_BYTES) == 0) {
             *tenant = offered;
