@@ -6,6 +6,7 @@
 #include "daemon/ctl/prompt.h"
 #include "daemon/ctl/sampling.h"
 #include "daemon/ctl/stream.h"
+#include "daemon/text/binary.h"
 
 struct options {
     struct prompt prompt;
@@ -44,7 +45,7 @@ static enum status parse(struct client *client, struct options *options, int arg
 // The last reply, as if it had carried the whole answer.
 static void print_json(const struct stream *stream) {
     Deltad__V1__GenerateResponse whole = *stream->last;
-    whole.text = (ProtobufCBinaryData){stream->text.bytes, (uint8_t *)stream->text.data};
+    whole.text = binary_of(text_view(&stream->text));
     whole.n_token_ids = stream->tokens.count;
     whole.token_ids = (uint32_t *)stream->tokens.ids;
     whole.finish_reason = stream->finish_reason;

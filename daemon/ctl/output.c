@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "daemon/text/binary.h"
 #include "daemon/text/utf8.h"
 
 enum {
@@ -14,10 +15,6 @@ enum {
     C1_FIRST_BYTE = 0xc2, // U+0080 to U+009F are control codes too.
     C1_LAST_SECOND_BYTE = 0x9f,
 };
-
-struct text_span output_span(ProtobufCBinaryData data) {
-    return (struct text_span){(const char *)data.data, data.len};
-}
 
 static void write_visibly(FILE *stream, struct text_span text, bool keep_lines) {
     const unsigned char *bytes = (const unsigned char *)text.data;
@@ -96,7 +93,7 @@ static json_t *value_json(const ProtobufCFieldDescriptor *field, const void *val
     case PROTOBUF_C_TYPE_STRING:
         return text_json(text_of(((const char *const *)values)[index]));
     case PROTOBUF_C_TYPE_BYTES:
-        return text_json(output_span(((const ProtobufCBinaryData *)values)[index]));
+        return text_json(span_of(((const ProtobufCBinaryData *)values)[index]));
     case PROTOBUF_C_TYPE_MESSAGE:
         return output_message_json(((const ProtobufCMessage *const *)values)[index]);
     default:

@@ -7,8 +7,6 @@
 
 #include "daemon/text/buffer.h"
 
-struct text_span output_span(ProtobufCBinaryData data);
-
 // A model's text: exact in a file or pipe, and with no control codes for a terminal to obey.
 void output_text(FILE *stream, struct text_span text);
 

@@ -7,11 +7,12 @@
 
 #include "daemon/ctl/input.h"
 #include "daemon/ctl/output.h"
+#include "daemon/text/binary.h"
 
 Deltad__V1__ChatMessage prompt_message(const char *role, struct text_span content) {
     Deltad__V1__ChatMessage message = DELTAD__V1__CHAT_MESSAGE__INIT;
     message.role = (char *)role;
-    message.content = (ProtobufCBinaryData){content.bytes, (uint8_t *)content.data};
+    message.content = binary_of(content);
     return message;
 }
 
@@ -80,8 +81,7 @@ enum status prompt_read(struct prompt *prompt, int word_count, char **words, boo
         return error->status;
     }
     if (prompt->raw) {
-        prompt->text =
-            (ProtobufCBinaryData){prompt->content.bytes, (uint8_t *)prompt->content.data};
+        prompt->text = binary_of(text_view(&prompt->content));
         return STATUS_OK;
     }
     if (prompt->system != NULL) {

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/alloc.h"
+#include "daemon/text/binary.h"
 
 #define LARGEST_EXACT_INTEGER 9007199254740992.0
 
@@ -75,8 +76,7 @@ void sampling_apply(struct sampling *sampling, Deltad__V1__GenerateRequest *requ
 
     sampling->stop_data = alloc_array(sampling->stop.count, sizeof(*sampling->stop_data));
     for (size_t i = 0; i < sampling->stop.count; i++) {
-        const char *stop = sampling->stop.items[i];
-        sampling->stop_data[i] = (ProtobufCBinaryData){strlen(stop), (uint8_t *)stop};
+        sampling->stop_data[i] = binary_of(text_of(sampling->stop.items[i]));
     }
     request->n_stop = sampling->stop.count;
     request->stop = sampling->stop_data;

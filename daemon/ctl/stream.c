@@ -5,6 +5,7 @@
 
 #include "common/arith.h"
 #include "daemon/ctl/output.h"
+#include "daemon/text/binary.h"
 
 #define MS_PER_S 1e3
 #define BYTES_PER_MB 1e6
@@ -52,9 +53,9 @@ static void on_message(void *context, const ProtobufCMessage *message) {
     for (size_t i = 0; i < reply->n_token_ids; i++) {
         token_list_push(&stream->tokens, (int32_t)reply->token_ids[i]);
     }
-    text_append(&stream->text, output_span(reply->text));
+    text_append(&stream->text, span_of(reply->text));
     if (stream->prints_text) {
-        output_text(stdout, output_span(reply->text));
+        output_text(stdout, span_of(reply->text));
     }
     if (reply->finish_reason != DELTAD__V1__FINISH_REASON__FINISH_REASON_UNSPECIFIED) {
         stream->finish_reason = reply->finish_reason;

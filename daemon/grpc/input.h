@@ -2,6 +2,7 @@
 #pragma once
 
 #include "daemon/api/prompt.h"
+#include "daemon/text/binary.h"
 #include "proto/deltad/v1/inference.pb-c.h"
 
 struct input_fields {
@@ -26,11 +27,3 @@ struct input {
 // Release `input` even after a failure.
 enum status input_read(const struct input_fields *fields, struct input *input, struct error *error);
 void input_release(struct input *input);
-
-static inline struct text_span span_of(ProtobufCBinaryData data) {
-    return (struct text_span){data.len > 0 ? (const char *)data.data : "", data.len};
-}
-
-static inline ProtobufCBinaryData binary_of(struct text_span text) {
-    return (ProtobufCBinaryData){text.bytes, (uint8_t *)text.data};
-}

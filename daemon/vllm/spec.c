@@ -3,10 +3,7 @@
 #include <stdlib.h>
 
 #include "common/alloc.h"
-
-static struct text_span span_of(ProtobufCBinaryData bytes) {
-    return (struct text_span){(const char *)bytes.data, bytes.len};
-}
+#include "daemon/text/binary.h"
 
 // The name of a field that is set and that we do not implement, or NULL.
 static const char *find_unsupported(const Vllm__Grpc__Engine__GenerateRequest *request,
