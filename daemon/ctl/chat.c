@@ -112,7 +112,7 @@ enum status command_chat(struct client *client, int argc, char **argv, struct er
     };
     enum status status = client_parse(client, command, &argc, argv, error);
     if (status == STATUS_OK && file != NULL) {
-        status = input_read(file, &chat.document, error);
+        status = input_read_file(file, &chat.document, error);
     }
     if (status == STATUS_OK) {
         status = client_open(client, error);

@@ -48,7 +48,7 @@ static enum status read_key(struct client_key *key, const char *flag, struct err
         return STATUS_OK;
     }
     struct text_buffer file = {0};
-    if (key->file != NULL && input_read(key->file, &file, error) != STATUS_OK) {
+    if (key->file != NULL && input_read_file(key->file, &file, error) != STATUS_OK) {
         text_release(&file);
         return error->status;
     }

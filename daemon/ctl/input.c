@@ -39,7 +39,7 @@ static void append_lines(struct text_buffer *text, struct text_span rest) {
     text_append(text, rest);
 }
 
-enum status input_read(const char *path, struct text_buffer *text, struct error *error) {
+enum status input_read_file(const char *path, struct text_buffer *text, struct error *error) {
     bool is_standard = strcmp(path, "-") == 0;
     FILE *file = is_standard ? stdin : fopen(path, "re");
     if (file == NULL) {

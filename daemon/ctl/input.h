@@ -5,7 +5,7 @@
 #include "daemon/text/buffer.h"
 
 // Appends a UTF-8 file, or standard input for "-", without a byte-order mark and with CRLF as LF.
-enum status input_read(const char *path, struct text_buffer *text, struct error *error);
+enum status input_read_file(const char *path, struct text_buffer *text, struct error *error);
 
 // Appends whole numbers that are separated by commas or spaces, in brackets or not. `flag` names
 // them in a refusal.

@@ -51,7 +51,7 @@ static enum status read_content(struct prompt *prompt, int word_count, char **wo
     } else if (file == NULL && input_is_waiting()) {
         output_line(stderr, "deltactl: standard input is not part of the prompt without --file -");
     }
-    if (file != NULL && input_read(file, &prompt->content, error) != STATUS_OK) {
+    if (file != NULL && input_read_file(file, &prompt->content, error) != STATUS_OK) {
         return error->status;
     }
     for (int i = 0; i < word_count; i++) {
