@@ -7,6 +7,7 @@
 #include "daemon/ctl/input.h"
 #include "daemon/ctl/load.h"
 #include "daemon/ctl/output.h"
+#include "daemon/ctl/units.h"
 
 enum {
     MAX_REQUESTS = 10000000,
@@ -132,7 +133,7 @@ static void print_run(const struct load *load, struct load_result *result) {
     if (result->transfer_bytes > 0) {
         output_line(stdout, "  %zu hand-offs moved %.1f MB by %s",
                     result->milliseconds[MEASURE_TRANSFER].count,
-                    (double)result->transfer_bytes / 1e6, result->transport);
+                    (double)result->transfer_bytes / BYTES_PER_MB, result->transport);
     }
     output_line(stdout, "  %-14s %10s %10s %10s %10s %10s", "ms", "mean", "p50", "p90", "p99",
                 "max");

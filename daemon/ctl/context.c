@@ -5,6 +5,7 @@
 #include "daemon/ctl/commands.h"
 #include "daemon/ctl/output.h"
 #include "daemon/ctl/prompt.h"
+#include "daemon/ctl/units.h"
 #include "proto/deltad/v1/contexts.pb-c.h"
 
 #define LONGEST_TTL_S 1e9
@@ -24,8 +25,9 @@ static void print_table(Deltad__V1__Context *const *contexts, size_t count) {
             snprintf(ttl, sizeof(ttl), "%.0f s", context->ttl_seconds);
         }
         output_line(stdout, "%-*s %9u %10.1f  %-4s  %-5s %9s  %s", width, context->name,
-                    context->tokens, (double)context->bytes / 1e6, context->kept ? "yes" : "no",
-                    context->saved ? "yes" : "no", ttl, context->worker);
+                    context->tokens, (double)context->bytes / BYTES_PER_MB,
+                    context->kept ? "yes" : "no", context->saved ? "yes" : "no", ttl,
+                    context->worker);
     }
 }
 

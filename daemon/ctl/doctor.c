@@ -7,6 +7,7 @@
 #include "daemon/ctl/known_prompts.h"
 #include "daemon/ctl/load.h"
 #include "daemon/ctl/output.h"
+#include "daemon/ctl/units.h"
 #include "daemon/ctl/workers.h"
 
 enum {
@@ -55,7 +56,7 @@ static void report_hand_off(struct load_result *result, int64_t prompt_tokens,
             "server's --disaggregate-above, and if it is, read the decode workers' logs",
             mark(tally, true), (intmax_t)prompt_tokens);
     } else {
-        double megabytes = (double)result->transfer_bytes / (double)times->count / 1e6;
+        double megabytes = (double)result->transfer_bytes / (double)times->count / BYTES_PER_MB;
         double best_ms = MIN(times->values[0], times->values[times->count - 1]);
         output_line(stdout, "  %s %jd tokens: %.2f MB by %s in %.2f ms, %.2f GB/s",
                     mark(tally, false), (intmax_t)prompt_tokens, megabytes, result->transport,

@@ -8,8 +8,8 @@
 #include "common/alloc.h"
 #include "common/clock.h"
 #include "daemon/ctl/stream.h"
+#include "daemon/ctl/units.h"
 
-#define MS_PER_S 1e3
 #define ORDINARY_SHARE 0.7 // Control tokens are at the top of a vocabulary.
 
 struct run {

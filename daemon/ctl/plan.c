@@ -5,11 +5,10 @@
 #include "common/limits.h"
 #include "common/model_folder.h"
 #include "daemon/ctl/commands.h"
+#include "daemon/ctl/units.h"
 #include "daemon/plan/forecast.h"
 
-#define GB 1e9
 #define BYTES_PER_GIGABIT (1e9 / 8)
-#define MS_PER_S 1e3
 
 enum {
     MOST_TOKENS = 1 << 28,
@@ -31,11 +30,11 @@ static void print_fits(const struct scenario *scenario) {
     most = MIN(most, FORECAST_MOST_RANKS);
     for (int32_t ranks = 1; ranks <= most; ranks = ranks < most ? MIN(2 * ranks, most) : most + 1) {
         struct fit fit = forecast_fit(scenario, ranks);
-        printf("  %-7s %5d %7.1f GB", type_name(scenario), ranks, fit.weight_bytes / GB);
+        printf("  %-7s %5d %7.1f GB", type_name(scenario), ranks, fit.weight_bytes / BYTES_PER_GB);
         if (fit.context_tokens == 0) {
             puts("   does not fit");
         } else {
-            printf(" %7.1f GB %10d %10d\n", fit.cache_bytes / GB, fit.context_tokens,
+            printf(" %7.1f GB %10d %10d\n", fit.cache_bytes / BYTES_PER_GB, fit.context_tokens,
                    fit.sequences);
         }
     }

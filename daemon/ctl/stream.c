@@ -5,11 +5,8 @@
 
 #include "common/arith.h"
 #include "daemon/ctl/output.h"
+#include "daemon/ctl/units.h"
 #include "daemon/text/binary.h"
-
-#define MS_PER_S 1e3
-#define BYTES_PER_MB 1e6
-#define BYTES_PER_GB 1e9
 
 enum {
     BAR_CELLS = 30
