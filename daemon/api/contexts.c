@@ -169,14 +169,15 @@ static void restore_on_next(struct context_call *call) {
     }
     for (size_t i = 0; i < cluster_size(cluster); i++) {
         struct worker_view worker = cluster_worker(cluster, i);
-        if (worker.id > call->last_worker && worker.member != NULL && worker.member->in_service) {
+        if (worker.id > call->last_worker && worker.member != NULL && worker.member->in_service &&
+            !worker.member->hello.in_pipeline) {
             call->last_worker = worker.id;
             ask(call, worker.id, DELTAD__WORKER__CONTEXT_COMMAND__VERB__RESTORE, room_tokens);
             return;
         }
     }
     if (call->error.status == STATUS_OK) {
-        error_set(&call->error, STATUS_UNAVAILABLE, "no worker is in service");
+        error_set(&call->error, STATUS_UNAVAILABLE, "no worker that can restore it is in service");
     }
 }
 

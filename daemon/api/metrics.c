@@ -183,7 +183,7 @@ static void write_experts(struct page *page, const struct cluster *cluster) {
             double values[] = {(double)totals.expert_tokens, (double)totals.exchange_bytes,
                                (double)totals.exchange_ns / NS_PER_S};
             snprintf(number, sizeof number, "%d", totals.rank);
-            if (totals.expert_tokens + totals.exchange_ns > 0) {
+            if (totals.expert_tokens + totals.exchange_bytes + totals.exchange_ns > 0) {
                 write_sample(page, "",
                              (const char *[]){"worker", worker.address, "rank", number, NULL},
                              values[metric]);

@@ -97,7 +97,7 @@ struct service_load service_load(const struct service *service) {
     int64_t slots = 0;
     for (size_t i = 0; i < cluster_size(service->cluster); i++) {
         const struct member_view *member = cluster_worker(service->cluster, i).member;
-        if (member != NULL) {
+        if (member != NULL && !member->hello.follows) {
             load.running += member->load.running;
             load.waiting += member->load.waiting;
             load.max_running += member->hello.max_sequences;

@@ -94,7 +94,7 @@ struct coordinator_summary coordinator_summarize(const struct coordinator *core)
     };
     for (size_t i = 0; i < core->member_count; i++) {
         const struct member_view *view = &core->members[i]->view;
-        summary.in_service += view->in_service;
+        summary.in_service += view->in_service && !view->hello.follows;
         summary.decoders += view->in_service && view->hello.pool != POOL_PREFILL;
     }
     return summary;

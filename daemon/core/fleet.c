@@ -54,7 +54,7 @@ static void update_model(struct coordinator *core) {
 static void introduce(struct coordinator *core, const struct member *newcomer) {
     for (size_t i = 0; core->member_count <= MOST_INTRODUCTIONS && i < core->member_count; i++) {
         const struct member *other = core->members[i];
-        if (other != newcomer) {
+        if (other != newcomer && !other->view.hello.follows && !newcomer->view.hello.follows) {
             actions_order(core, newcomer,
                           (struct order){.kind = ORDER_MEET, .source.address = other->address});
             actions_order(core, other,
@@ -110,7 +110,7 @@ const struct member_view *coordinator_member(const struct coordinator *core, uin
 
 bool fleet_in_service(const struct coordinator *core) {
     for (size_t i = 0; i < core->member_count; i++) {
-        if (core->members[i]->view.in_service) {
+        if (core->members[i]->view.in_service && !core->members[i]->view.hello.follows) {
             return true;
         }
     }

@@ -26,6 +26,8 @@ struct member_hello {
     char fingerprint[FINGERPRINT_TEXT_BYTES]; // In hexadecimal.
     bool synthetic_weights;
     bool prefix_caching;
+    bool in_pipeline;
+    bool follows; // A stage that takes no orders.
     int32_t vocab;
     int32_t context_tokens;
     int32_t max_sequences;
@@ -147,6 +149,7 @@ struct order {
     const struct job_spec *spec;
     bool await_resume;
     bool hold;
+    bool keeps; // What it holds becomes the job's kept context.
     bool draws_nothing;
     bool score_prompt;
 };

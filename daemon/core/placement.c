@@ -34,8 +34,8 @@ static bool fits(const struct member *member, const struct choice *choice) {
 
 static bool can_run(const struct member *member, const struct choice *choice, bool prefill_pool) {
     const struct member_view *view = &member->view;
-    return view->in_service && (view->hello.pool == POOL_PREFILL) == prefill_pool &&
-           fits(member, choice);
+    return view->in_service && !view->hello.follows &&
+           (view->hello.pool == POOL_PREFILL) == prefill_pool && fits(member, choice);
 }
 
 // Another coordinator's work never shuts us out altogether.
@@ -193,17 +193,21 @@ static void place(struct coordinator *core, struct choice *lead, bool prefill_po
     struct member *member = choose(core, lead, best, prefill_pool, true);
     bool split =
         !prefill_pool && wants_prefill_pool(core, lead, MAX(member->cached_tokens, best.tokens));
+    bool keeps = spec->keep.text[0] != '\0';
     if (split && spec->sampling.max_tokens == 0) {
-        member = choose(core, lead, best, true, false);
-        split = false;
+        // With nothing to decode it stays where it is computed, but a pipeline could not save it.
+        struct member *prefiller = choose(core, lead, best, true, false);
+        split = keeps && prefiller->view.hello.in_pipeline;
+        member = split ? member : prefiller;
     }
     lead->runner = leg_create(core, member, lead);
     lead->stage = split ? STAGE_BOOKING : STAGE_STARTING;
     struct order order = {.kind = ORDER_RUN, .spec = spec, .await_resume = true};
     if (!split) {
         order = compute_order(lead->runner, best);
-        order.hold = spec->keep.text[0] != '\0';
     }
+    order.hold = keeps;
+    order.keeps = keeps;
     order_group(core, lead, order);
 }
 

@@ -63,12 +63,12 @@ static enum status make_folder(struct children *children, struct error *error) {
 }
 
 static void add_group_flags(struct children *children, struct child *child,
-                            const struct devices *devices) {
+                            const struct pool_layout *pool, const struct devices *devices) {
     if (child->rank == 0) {
         words_add(&children->leaders, alloc_printf("%s-group", child->address));
     }
     struct words *command = &child->command;
-    words_add(command, alloc_printf("--expert-parallel=%d", child->ranks));
+    words_add(command, alloc_printf("--%s=%d", pool_layout_flag(pool), child->ranks));
     words_add(command, alloc_printf("--group-rank=%d", child->rank));
     words_add(command, alloc_printf("--group-leader=%s",
                                     children->leaders.items[children->leaders.count - 1]));
@@ -98,7 +98,7 @@ static enum status add_child(struct children *children, const struct serve_optio
     words_add(command, alloc_printf("--role=%s", child->role));
     words_add(command, alloc_printf("--listen=%s", child->address));
     if (child->ranks > 1) {
-        add_group_flags(children, child, devices);
+        add_group_flags(children, child, prefills ? &layout->prefill : &layout->decode, devices);
     }
     if (devices->gpus) {
         words_add(command, alloc_printf("--gpu=%d", layout_device(devices, index)));
@@ -115,11 +115,15 @@ static enum status choose_layout(const struct serve_options *options, struct lay
         {.replicas = (int32_t)options->prefill, .ranks = (int32_t)options->prefill_ranks},
         {.replicas = (int32_t)options->decode, .ranks = (int32_t)options->decode_ranks},
     };
+    if (options->prefill_stages > 1) {
+        layout->prefill.ranks = (int32_t)options->prefill_stages;
+        layout->prefill.pipelined = true;
+    }
     if (spawn_probe(&options->worker_flags, devices, &layout->decode, error) != STATUS_OK) {
         return error->status;
     }
     layout->prefill.weight_bytes = layout->decode.weight_bytes;
-    if (layout->prefill.ranks != layout->decode.ranks &&
+    if ((layout->prefill.pipelined || layout->prefill.ranks != layout->decode.ranks) &&
         spawn_probe(&options->worker_flags, devices, &layout->prefill, error) != STATUS_OK) {
         return error->status;
     }

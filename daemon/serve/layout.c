@@ -40,6 +40,11 @@ enum status layout_fit(struct layout *layout, const struct devices *devices, dou
                        struct error *error) {
     struct pool_layout *prefill = &layout->prefill;
     struct pool_layout *decode = &layout->decode;
+    if (prefill->pipelined && prefill->replicas < 0) { // It was asked for, so there is one.
+        int32_t devices_left =
+            decode->replicas < 0 ? devices->count / 2 : devices->count - pool_workers(*decode);
+        prefill->replicas = MAX(1, devices_left / prefill->ranks);
+    }
     if (decode->replicas < 0) {
         int32_t replicas =
             prefill->replicas >= 0 ? prefill->replicas : devices->count / 2 / prefill->ranks;

@@ -17,6 +17,7 @@ struct pool_layout {
     int32_t replicas;
     int32_t ranks;       // Workers in each replica, numbered in a row.
     double weight_bytes; // Of the worker that has the most.
+    bool pipelined;      // They split the layers, and not the experts.
 };
 
 // The prefill workers come first.
@@ -24,6 +25,11 @@ struct layout {
     struct pool_layout prefill;
     struct pool_layout decode;
 };
+
+// The deltad-worker flag that takes `ranks`.
+static inline const char *pool_layout_flag(const struct pool_layout *pool) {
+    return pool->pipelined ? "prefill-stages" : "expert-parallel";
+}
 
 int32_t layout_workers(const struct layout *layout);
 

@@ -106,6 +106,8 @@ static enum status parse(int argc, char **argv, struct serve_options *to, struct
          .integer = &to->decode_ranks, .least = 1, .most = LIMIT_GROUP_RANKS},
         {"prefill-expert-parallel", "N", "Another size for the prefill pool's groups.",
          .integer = &to->prefill_ranks, .least = 1, .most = LIMIT_GROUP_RANKS},
+        {"prefill-stages", "N", "Makes each prefill replica a pipeline of N that split the layers.",
+         .integer = &to->prefill_stages, .least = 1, .most = LIMIT_GROUP_RANKS},
         {"gpu-memory-utilization", "SHARE",
          "Of each GPU, for its local workers together (default 0.9).", .real = &to->memory_share,
          .least = 0.01, .most = 1},
@@ -151,12 +153,13 @@ static enum status split_workers(const struct flag_list *given, struct words *wo
 static enum status gather_worker_flags(struct serve_options *options, const struct extras *extras,
                                        struct error *error) {
     struct words *flags = &options->worker_flags;
-    const char *local = options->prefill >= 0        ? "prefill"
-                        : options->decode >= 0       ? "decode"
-                        : options->decode_ranks > 0  ? "expert-parallel"
-                        : options->prefill_ranks > 0 ? "prefill-expert-parallel"
-                        : options->memory_share > 0  ? "gpu-memory-utilization"
-                                                     : NULL;
+    const char *local = options->prefill >= 0         ? "prefill"
+                        : options->decode >= 0        ? "decode"
+                        : options->decode_ranks > 0   ? "expert-parallel"
+                        : options->prefill_ranks > 0  ? "prefill-expert-parallel"
+                        : options->prefill_stages > 0 ? "prefill-stages"
+                        : options->memory_share > 0   ? "gpu-memory-utilization"
+                                                      : NULL;
     for (size_t i = 0; i < COUNT_OF(passed_on); i++) {
         if (extras->values[i] != NULL || extras->toggles[i]) {
             local = passed_on[i].name;
@@ -178,6 +181,14 @@ static enum status gather_worker_flags(struct serve_options *options, const stru
     words_add(flags, alloc_printf("--worker-timeout=%g", options->worker_timeout_s));
     words_add(flags, alloc_printf("--log-level=%s", flags_log_levels[options->log_level]));
     words_add(flags, alloc_printf("--log-format=%s", flags_log_formats[options->log_format]));
+    return STATUS_OK;
+}
+
+static enum status check_stages(const struct serve_options *options, struct error *error) {
+    if (options->prefill_stages > 1 && (options->prefill == 0 || options->prefill_ranks > 1)) {
+        return error_set(error, STATUS_INVALID_ARGUMENT, "--prefill-stages cannot go with %s",
+                         options->prefill == 0 ? "--prefill 0" : "--prefill-expert-parallel");
+    }
     return STATUS_OK;
 }
 
@@ -215,6 +226,7 @@ enum status serve_options_parse(int argc, char **argv, struct serve_options *opt
     bool valid = parse(argc, argv, options, &extras, error) == STATUS_OK &&
                  split_workers(&extras.workers, &options->workers, error) == STATUS_OK &&
                  gather_worker_flags(options, &extras, error) == STATUS_OK &&
+                 check_stages(options, error) == STATUS_OK &&
                  check_tls(options, error) == STATUS_OK;
     free(extras.workers.items);
     options->served_name = options->served_name != NULL ? options->served_name : options->model;

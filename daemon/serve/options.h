@@ -42,6 +42,7 @@ struct serve_options {
     int64_t decode;
     int64_t prefill_ranks; // Workers in each replica.
     int64_t decode_ranks;
+    int64_t prefill_stages; // Above 1, it takes the place of prefill_ranks.
     double memory_share;
     struct words worker_flags; // For every local worker.
 

@@ -115,7 +115,7 @@ enum status spawn_probe(const struct words *flags, struct devices *devices,
     enum status status = spawn_command(flags, &command, error);
     if (status == STATUS_OK) {
         words_add(&command, alloc_string("--probe"));
-        words_add(&command, alloc_printf("--expert-parallel=%d", pool->ranks));
+        words_add(&command, alloc_printf("--%s=%d", pool_layout_flag(pool), pool->ranks));
         status = run_probe(&command, devices, pool, error);
     }
     words_release(&command);

@@ -61,6 +61,8 @@ static enum status hear_hello(struct coordinator *core, uint64_t worker, const c
         .pid = message->pid,
         .synthetic_weights = message->synthetic_weights,
         .prefix_caching = message->prefix_caching,
+        .in_pipeline = message->in_pipeline,
+        .follows = message->follows,
         .vocab = message->vocab,
         .context_tokens = message->context_tokens,
         .max_sequences = message->max_sequences,

@@ -86,7 +86,7 @@ static Deltad__Worker__Run *write_run(struct parts *parts, const struct order *o
     run->await_resume = order->await_resume;
     run->hold = order->hold;
     run->score_prompt = order->score_prompt;
-    if (spec->keep.text[0] != '\0') {
+    if (order->keeps) {
         parts->name = wire_context_name(&spec->keep);
         run->keep = &parts->name;
         run->keep_ms = CEIL_DIV(spec->keep_ns, NS_PER_MS);

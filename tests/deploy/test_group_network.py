@@ -59,11 +59,20 @@ def start_group(launch, network, role: str, first: int, size: int, *flags) -> li
     ]
 
 
-@pytest.mark.parametrize(("prefill", "decode"), [(2, 3), (4, 2)])
-def test_logprobs_are_within_the_error_of_bf16(build, network, tmp_path, prefill, decode):
+@pytest.mark.parametrize(
+    ("split", "prefill", "decode"),
+    [
+        ("expert-parallel", 2, 3),
+        ("expert-parallel", 4, 2),
+        ("prefill-stages", 2, 1),
+        ("prefill-stages", 3, 2),
+    ],
+)
+def test_logprobs_are_within_the_error_of_bf16(build, network, tmp_path, split, prefill, decode):
     golden = golden_and_model("hybrid", tmp_path / "model")
     with Launcher(build, "cpu", tmp_path / "model", tmp_path) as launch:
-        ranks = start_group(launch, network, "prefill", 2, prefill)
+        flags = ["--expert-parallel=1", f"--{split}={prefill}"]
+        ranks = start_group(launch, network, "prefill", 2, prefill, *flags)
         ranks += start_group(launch, network, "decode", 2 + prefill, decode)
         for rank in ranks:
             rank.wait_for_log("ready: ")

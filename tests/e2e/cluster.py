@@ -120,6 +120,15 @@ class Launcher:
         name = f"group{len(self.processes)}"
         return [self.rank(role, name, size, rank, *flags, **options) for rank in range(size)]
 
+    def stage(self, group: str, size: int, rank: int, *flags, **options) -> Worker:
+        """One worker of the pipeline that has this name."""
+        split = ["--expert-parallel=1", f"--prefill-stages={size}"]
+        return self.rank("prefill", group, size, rank, *split, *flags, **options)
+
+    def pipeline(self, size: int, *flags, **options) -> list[Worker]:
+        name = f"group{len(self.processes)}"
+        return [self.stage(name, size, rank, *flags, **options) for rank in range(size)]
+
     def start(self, *flags, model=None, workers=(), within=(), **options) -> Server:
         """Runs `deltad serve` with local workers, or with `workers`: processes or addresses."""
         command = [*within, self.build / "bin/deltad", "serve", f"--model={model or self.model}"]

@@ -201,7 +201,11 @@ static void finish_copy(void *argument) {
 
 void fake_device_act(struct node *node, const struct action *action) {
     if (action->kind == ACTION_LAUNCH) {
-        lockstep_submit(node->lockstep, action->plan);
+        if (node->config.pipelined) {
+            fake_pipeline_launch(node, action->plan);
+        } else {
+            lockstep_submit(node->lockstep, action->plan);
+        }
         return;
     }
     struct job job = {node, action->job, node_keep_place(node, action->place),

@@ -211,7 +211,8 @@ struct node *node_start_in(struct sim_group *group, struct world *world, int32_t
         .scheduler = {.sizes = {{config->slots, config->pages},
                                 {config->host_slots, config->host_pages}},
                       .lanes = config->lanes,
-                      .depth = config->depth,
+                      .depth = config->pipelined ? group->size + 1 : config->depth,
+                      .stages = config->pipelined ? group->size : 1,
                       .context_tokens = config->context_tokens,
                       .chunk_tokens = config->chunk_tokens,
                       .reserve_tokens = config->reserve_tokens,
@@ -227,6 +228,8 @@ struct node *node_start_in(struct sim_group *group, struct world *world, int32_t
     };
     agent.hello.instance = world_between(world, 1, INT64_MAX - 1);
     agent.hello.group = group->id;
+    agent.hello.in_pipeline = config->pipelined;
+    agent.hello.follows = config->pipelined && group->seated > 0;
     agent.hello.role = config->role;
     agent.hello.fingerprint = (ProtobufCBinaryData){sizeof fingerprint, fingerprint};
     agent.hello.vocab = ORACLE_VOCAB;

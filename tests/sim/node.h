@@ -17,6 +17,7 @@ struct node_config {
     int32_t chunk_tokens;
     int32_t reserve_tokens;
     int32_t checkpoint_tokens;
+    bool pipelined; // Its group splits the layers.
     bool prefix_caching;
     bool spoils;      // Writes over memory as soon as it is free.
     int64_t step_ns;  // The device's time for any step,
@@ -33,6 +34,7 @@ struct node_counts {
     int64_t overlapped_rows; // Launched before their token was known.
     int64_t empty_steps;     // Taken only for other ranks.
     int64_t group_drains;
+    int64_t deep_steps; // Launched into a pipeline behind two or more.
 };
 
 struct node;

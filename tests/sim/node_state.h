@@ -54,6 +54,10 @@ struct node {
     uint64_t completed;
     uint64_t awaited;
     uint64_t delivered;
+    // In a pipeline.
+    int64_t launches_ns[SCHEDULER_MAX_DEPTH];
+    int64_t finished_ns;
+    int64_t busy_ns;
 
     LIST_HEAD(, line) lines;
     struct id_map pulls;
@@ -84,6 +88,9 @@ bool fake_group_drained(struct node *node);
 // The other ranks end, soon after the delay.
 void fake_group_fail(struct node *node, int64_t delay_ns);
 void fake_group_close(struct node *node);
+
+// fake_pipeline.c
+void fake_pipeline_launch(struct node *node, struct plan *plan);
 
 // fake_peers.c
 void fake_peers_act(struct node *node, const struct action *action);

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/limits.h"
 #include "common/log.h"
 
 enum {
@@ -42,7 +43,7 @@ int script_close(void **state) {
     struct script *script = *state;
     struct world *world = script->world;
     world_run(world, 5 * NS_PER_S);
-    for (int32_t number = 1; number <= SCRIPT_WORKERS; number++) {
+    for (int32_t number = 1; number < SCRIPT_WORKERS + LIMIT_GROUP_RANKS; number++) {
         struct node *node = node_find(world, number);
         if (node != NULL && !node_is_idle(node)) {
             world_violate(world, "worker %d still holds memory", number);
@@ -169,10 +170,20 @@ static void closed(void *context) {
     (void)context;
 }
 
-void script_add_worker(struct script *script, int32_t number, struct node_config config) {
-    script->nodes[number] = node_start(script->world, number, &config);
+void script_add_pipeline(struct script *script, int32_t number, int32_t stages,
+                         struct node_config config) {
+    struct sim_group *group = sim_group_create(script->world, stages);
+    config.pipelined = stages > 1;
+    script->nodes[number] = node_start_in(group, script->world, number, &config);
+    for (int32_t rank = 1; rank < stages; rank++) {
+        node_start_in(group, script->world, SCRIPT_WORKERS + rank, &config);
+    }
     script->lines[number] = line_open(script->nodes[number], &script->actor,
                                       (struct line_handlers){hear, closed}, script);
+}
+
+void script_add_worker(struct script *script, int32_t number, struct node_config config) {
+    script_add_pipeline(script, number, 1, config);
 }
 
 static void write_prompt(struct part *part) {

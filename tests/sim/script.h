@@ -72,6 +72,9 @@ int script_open(void **state);
 int script_close(void **state);
 
 void script_add_worker(struct script *script, int32_t number, struct node_config config);
+// Rank 0 has that number. A scenario may have one pipeline, and cannot name its other stages.
+void script_add_pipeline(struct script *script, int32_t number, int32_t stages,
+                         struct node_config config);
 struct part *script_run(struct script *script, struct cue cue);
 // Hands the source's new tokens and its state to `part`.
 void script_resume(struct part *part, const struct part *source);

@@ -14,13 +14,14 @@ static int64_t first_seed = 1;
 static int64_t seed_count = USUAL_SEEDS;
 static bool tracing;
 
-static struct trial_totals run_seeds(bool groups) {
+static struct trial_totals run_seeds(struct trial_options options) {
     struct trial_totals totals = {0};
     int failures = 0;
     for (int64_t seed = first_seed; seed < first_seed + seed_count; seed++) {
         struct error error;
-        if (!trial_run((struct trial_options){seed, .tracing = tracing, .groups = groups}, &totals,
-                       &error)) {
+        options.seed = seed;
+        options.tracing = tracing;
+        if (!trial_run(options, &totals, &error)) {
             printf("%s\n", error.message);
             failures++;
         }
@@ -53,15 +54,23 @@ static struct trial_totals run_seeds(bool groups) {
 
 static void every_request_ends_rightly_and_memory_comes_back(void **state) {
     (void)state;
-    run_seeds(false);
+    run_seeds((struct trial_options){0});
 }
 
 static void the_same_holds_for_groups(void **state) {
     (void)state;
-    struct node_counts counts = run_seeds(true).nodes;
+    struct node_counts counts = run_seeds((struct trial_options){.groups = true}).nodes;
     printf("%10lld empty steps\n%10lld drained groups\n", (long long)counts.empty_steps,
            (long long)counts.group_drains);
     assert_true((counts.empty_steps > 0 && counts.group_drains > 0) || seed_count < USUAL_SEEDS);
+}
+
+static void the_same_holds_for_pipelines(void **state) {
+    (void)state;
+    struct node_counts counts =
+        run_seeds((struct trial_options){.groups = true, .pipelines = true}).nodes;
+    printf("%10lld steps behind two or more\n", (long long)counts.deep_steps);
+    assert_true(counts.deep_steps > 0 || seed_count < USUAL_SEEDS);
 }
 
 static void a_seed_repeats_exactly(void **state) {
@@ -106,6 +115,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_request_ends_rightly_and_memory_comes_back),
         cmocka_unit_test(the_same_holds_for_groups),
+        cmocka_unit_test(the_same_holds_for_pipelines),
         cmocka_unit_test(a_seed_repeats_exactly),
         cmocka_unit_test(it_notices_when_the_confirmation_is_taken_out),
     };

@@ -24,6 +24,7 @@ struct trial {
     struct node_config configs[MOST_WORKERS + 1];
     struct node *nodes[MOST_WORKERS + 1];
     bool groups;
+    bool pipelines;
     int32_t group_sizes[MOST_WORKERS + 1]; // At the number of each group's first worker.
     int32_t front_count;
     struct front_config front_config;
@@ -149,6 +150,7 @@ static void retire_node(struct trial *trial, struct node *node) {
     trial->totals->nodes.overlapped_rows += counts->overlapped_rows;
     trial->totals->nodes.empty_steps += counts->empty_steps;
     trial->totals->nodes.group_drains += counts->group_drains;
+    trial->totals->nodes.deep_steps += counts->deep_steps;
     node_kill(node);
 }
 
@@ -175,10 +177,13 @@ static void form_groups(struct trial *trial) {
     for (int32_t first = 1; first <= trial->worker_count; first += trial->group_sizes[first]) {
         int32_t left = trial->worker_count - first + 1;
         trial->group_sizes[first] = trial->groups ? between(trial, first == 1 ? 2 : 1, left) : 1;
-        const struct node_config *leader = &trial->configs[first];
+        struct node_config *leader = &trial->configs[first];
+        leader->pipelined = trial->pipelines && first == 1;
+        leader->role = leader->pipelined ? DELTAD__WORKER__ROLE__ROLE_PREFILL : leader->role;
         for (int32_t rank = 1; rank < trial->group_sizes[first]; rank++) {
             struct node_config *config = &trial->configs[first + rank];
             config->role = leader->role;
+            config->pipelined = leader->pipelined;
             config->depth = leader->depth;
             config->lanes = leader->lanes;
             config->chunk_tokens = leader->chunk_tokens;
@@ -369,7 +374,8 @@ static bool await(const struct trial *trial, bool (*condition)(const struct tria
 
 bool trial_run(struct trial_options options, struct trial_totals *totals, struct error *error) {
     struct world *world = world_create(options.seed);
-    struct trial trial = {.world = world, .totals = totals, .groups = options.groups};
+    struct trial trial = {
+        .world = world, .totals = totals, .groups = options.groups, .pipelines = options.pipelines};
     world->tracing = options.tracing;
     world->faults.skip_confirmation = options.skip_confirmation;
     build(&trial);

@@ -7,7 +7,8 @@
 
 struct trial_options {
     uint64_t seed;
-    bool groups; // Workers are ranks of expert-parallel groups.
+    bool groups;    // Workers are ranks of expert-parallel groups.
+    bool pipelines; // With that, the first group is a pipeline.
     bool skip_confirmation;
     bool tracing;
 };

@@ -159,6 +159,9 @@ void agent_detach(struct agent *agent, uint64_t id) {
 }
 
 static enum status check_open(const struct agent *agent, struct error *error) {
+    if (agent->config.hello.follows) {
+        return error_set(error, STATUS_UNAVAILABLE, "only rank 0 of a pipeline takes requests");
+    }
     return agent->draining ? error_set(error, STATUS_UNAVAILABLE, "the worker is draining")
                            : STATUS_OK;
 }
@@ -224,6 +227,11 @@ static enum status start_context_command(struct agent *agent, struct file_comman
     if (command->verb < DELTAD__WORKER__CONTEXT_COMMAND__VERB__SAVE ||
         command->verb > DELTAD__WORKER__CONTEXT_COMMAND__VERB__LIST_SAVED) {
         return error_set(error, STATUS_UNIMPLEMENTED, "this worker does not know that command");
+    }
+    if (agent->config.hello.in_pipeline) {
+        return error_set(error, STATUS_FAILED_PRECONDITION,
+                         "a pipeline (--prefill-stages) cannot save or restore a context; make it "
+                         "again while a decode worker is in service");
     }
     if (agent->config.handlers.file == NULL) {
         return error_set(error, STATUS_FAILED_PRECONDITION,

@@ -127,8 +127,7 @@ static enum status decode_keep(const Deltad__Worker__Run *run, struct run_reques
     if (run->keep == NULL) {
         return STATUS_OK;
     }
-    if (!run->hold || run->await_resume || run->sampling->max_tokens != 0 ||
-        run->sequences[0]->n_output != 0) {
+    if (!run->hold || run->sampling->max_tokens != 0 || run->sequences[0]->n_output != 0) {
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "a context is kept by a held run of a prompt alone");
     }

@@ -17,8 +17,8 @@ static void count_seq(const struct scheduler *scheduler, const struct seq *seq,
     int32_t left = seq->token_count - done;
     if (left > SHORT_TAIL_TOKENS) {
         load->backlog_tokens += left;
-        load->backlog_ns +=
-            (int64_t)(pace_work(&scheduler->pace, done, left) * scheduler->pace.token_ns);
+        load->backlog_ns += (int64_t)(pace_work(&scheduler->pace, done, left) *
+                                      scheduler->pace.token_ns / scheduler->config.stages);
     }
 }
 

@@ -56,7 +56,8 @@ static int32_t tokens_due(const struct scheduler *scheduler, const struct seq *s
     if (seq->stage != STAGE_RUNNING || seq->goal != GOAL_RUN) {
         return 0;
     }
-    int32_t end = MIN(seq->token_count + seq->draws, seq_last_position(scheduler, seq));
+    int32_t unread = scheduler->config.stages == 1 ? seq->draws : 0;
+    int32_t end = MIN(seq->token_count + unread, seq_last_position(scheduler, seq));
     return MIN(end, seq->page_count * PAGE_TOKENS) - seq->position;
 }
 
@@ -236,7 +237,7 @@ static void add_chunks(struct builder *builder, struct candidate *candidates, in
         // A newcomer waits for all that has been launched.
         double work = pace_work(pace, seq->position, tokens);
         double ahead = work_in_flight(scheduler);
-        if (ahead > 0 && ahead + work > longest) {
+        if (ahead > 0 && ahead + work > longest * scheduler->config.stages) {
             return;
         }
         room -= tokens;

@@ -93,6 +93,10 @@ void scheduler_step_done(struct scheduler *scheduler, const struct sample_result
     const struct step *step = &scheduler->steps[scheduler->steps_finished++ % SCHEDULER_MAX_DEPTH];
     scheduler->now_ns = now_ns;
     scheduler->step_finished_ns = now_ns;
+    // The pace is that of all stages together. A full pipeline ends a step in one stage's time.
+    if (scheduler->config.stages > 1) {
+        duration_ns = MIN(duration_ns * scheduler->config.stages, now_ns - step->launched_ns);
+    }
     if (step->work > 0) {
         pace_learn(&scheduler->pace, step->work, duration_ns, scheduler->config.step_ns);
     }

@@ -11,6 +11,7 @@ struct scheduler *scheduler_create(const struct scheduler_config *config) {
     assert(config->depth >= 1 && config->depth <= SCHEDULER_MAX_DEPTH);
     struct scheduler *scheduler = alloc_array(1, sizeof *scheduler);
     scheduler->config = *config;
+    scheduler->config.stages = MAX(config->stages, 1);
     scheduler->pace = (struct pace){config->token_ns, config->attention_tokens};
     pool_init(&scheduler->lanes, config->lanes);
     for (enum tier tier = 0; tier < TIER_COUNT; tier++) {

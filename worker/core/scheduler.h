@@ -7,7 +7,7 @@
 #define SCHEDULER_NEVER INT64_MAX
 
 enum {
-    SCHEDULER_MAX_DEPTH = 2
+    SCHEDULER_MAX_DEPTH = LIMIT_GROUP_RANKS + 1
 };
 
 struct tier_size {
@@ -20,6 +20,9 @@ struct scheduler_config {
     struct tier_size sizes[TIER_COUNT];
     int32_t lanes;
     int32_t depth; // Steps in flight.
+    // Above 1, steps go through a pipeline, which works on that many at once. A step cannot then
+    // name a token that is still being drawn. Its duration is the time since the last one ended.
+    int32_t stages;
     int32_t context_tokens;
     int32_t chunk_tokens;   // Prefill tokens in a step, beside one token for each other row.
     int32_t reserve_tokens; // Room for output that admission sets aside. The rest is taken later.

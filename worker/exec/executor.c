@@ -53,6 +53,7 @@ struct executor {
     struct lane_upload uploads[LANE_UPLOADS];
     uint64_t uploaded;
     struct group *group; // NULL unless it has joined one.
+    struct relay relay;
 
     struct queue *tally_queue;
     uint32_t *tallied_tokens; // The counters wrap round, and their differences with them.
@@ -173,6 +174,11 @@ enum status executor_open(struct device *device, const struct model_config *conf
 enum status executor_join(struct executor *executor, struct group *group,
                           const struct net_config *net, struct error *error) {
     executor->group = group;
+    if (executor->pass.config->stage.count > 0) {
+        executor->relay = (struct relay){.rank = group_rank(group), .stages = group_size(group)};
+        executor->pass.relay = &executor->relay;
+        return exchange_open(group, net, &executor->relay.exchange, error);
+    }
     return spread_open(group, net, executor->pass.config, executor->limits.step_tokens,
                        &executor->pass.spread, error);
 }
@@ -185,6 +191,9 @@ void executor_close(struct executor *executor) {
     }
     if (executor->pass.spread != NULL) {
         spread_close(executor->pass.spread);
+    }
+    if (executor->relay.exchange != NULL) {
+        exchange_close(executor->relay.exchange);
     }
     if (executor->tally_queue != NULL) {
         device->queue_close(executor->tally_queue);
@@ -270,8 +279,11 @@ bool executor_launch_waits(const struct executor *executor, const struct plan *p
 }
 
 // The bytes enqueued since the last call.
-static uint64_t take_sent_bytes(const struct executor *executor) {
-    return executor->pass.spread == NULL ? 0 : spread_take_sent_bytes(executor->pass.spread);
+static uint64_t take_sent_bytes(struct executor *executor) {
+    uint64_t relayed_bytes = executor->relay.sent_bytes;
+    executor->relay.sent_bytes = 0;
+    return executor->pass.spread == NULL ? relayed_bytes
+                                         : spread_take_sent_bytes(executor->pass.spread);
 }
 
 static void run_rows(struct executor *executor, const struct plan *plan, struct flight *flight) {
@@ -381,7 +393,9 @@ enum status executor_start(struct executor *executor, struct state_pools pools,
         if (warm_up(executor, error) != STATUS_OK) {
             return error_prefix(error, "warming up");
         }
-        record_decode_steps(executor);
+        if (pass->relay == NULL) { // A pipeline seldom decodes.
+            record_decode_steps(executor);
+        }
     }
     executor->sent_bytes = 0;
     if (pass->spread != NULL) {

@@ -42,7 +42,8 @@ enum status executor_open(struct device *device, const struct model_config *conf
 void executor_close(struct executor *executor);
 
 // Where config->split has several ranks, all call this next, with equal step_tokens and lanes. They
-// then start together, and launch together, each with every rank's shape in its plan.
+// then start together, and launch together, each with every rank's shape in its plan. The stages of
+// a pipeline call it too, and then all launch the same rows, with their tokens given.
 enum status executor_join(struct executor *executor, struct group *group,
                           const struct net_config *net, struct error *error);
 

@@ -6,6 +6,17 @@ size_t forward_projected_width(const struct model_config *config) {
     return MAX(MAX(kda, mla), 2 * (size_t)config->dense_width);
 }
 
+static void embed(const struct forward *pass, const struct step *step) {
+    pass->ops->embed(pass->queue, &(struct embed_args){
+                                      .token_count = step->batch.token_count,
+                                      .hidden = pass->config->hidden,
+                                      .tokens = step->tokens,
+                                      .lane_tokens = pass->lane_tokens,
+                                      .table = pass->weights->embedding,
+                                      .residual = pass->residual,
+                                  });
+}
+
 static void project(const struct forward *pass, const struct batch *batch, struct rms_norm norm,
                     const bf16 *weight, int32_t width) {
     pass->ops->project(pass->queue, &(struct project_args){
@@ -134,15 +145,14 @@ void forward_run(const struct forward *pass, const struct step *step) {
         serve_experts(pass, step);
         return;
     }
-    pass->ops->embed(pass->queue, &(struct embed_args){
-                                      .token_count = batch->token_count,
-                                      .hidden = config->hidden,
-                                      .tokens = step->tokens,
-                                      .lane_tokens = pass->lane_tokens,
-                                      .table = pass->weights->embedding,
-                                      .residual = pass->residual,
-                                  });
-    for (int32_t index = 0; index < config->layer_count; index++) {
+    struct layer_run held = model_config_held_layers(config);
+    size_t residual_bytes = (size_t)batch->token_count * config->hidden * sizeof *pass->residual;
+    if (held.first == 0) {
+        embed(pass, step);
+    } else {
+        relay_receive(pass->relay, pass->queue, pass->residual, residual_bytes);
+    }
+    for (int32_t index = held.first; index < held.first + held.count; index++) {
         if (config->layers[index].mixer == MIXER_KDA) {
             kda_block(pass, batch, index);
         } else {
@@ -154,5 +164,9 @@ void forward_run(const struct forward *pass, const struct step *step) {
             moe_block(pass, step, index);
         }
     }
-    sample_jobs(pass, step);
+    if (held.first + held.count == config->layer_count) {
+        sample_jobs(pass, step);
+    } else {
+        relay_send(pass->relay, pass->queue, pass->residual, residual_bytes);
+    }
 }

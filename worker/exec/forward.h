@@ -2,6 +2,7 @@
 #pragma once
 
 #include "worker/exec/executor.h"
+#include "worker/exec/relay.h"
 #include "worker/exec/step.h"
 
 // All that a pass reads and writes besides its step.
@@ -13,6 +14,7 @@ struct forward {
     const struct weights *weights;
     struct state_pools pools;
     struct spread *spread; // NULL if this worker holds every expert.
+    struct relay *relay;   // NULL if it holds every layer.
 
     float *residual; // [step tokens][hidden]
     bf16 *projected; // [step tokens][forward_projected_width()]

@@ -59,6 +59,7 @@ static void add(struct builder *builder, const char *name, struct piece piece) {
     struct catalog *catalog = builder->catalog;
     snprintf(piece.name, sizeof piece.name, "%s%s", builder->prefix, name);
     piece.offset = catalog->bytes;
+    piece.own |= builder->config->stage.count > 0;
     if (piece.type == TENSOR_FP8 && !piece.elsewhere) {
         piece.scales_offset = builder->next_scale;
         builder->next_scale += piece.rows * sizeof(float);
@@ -222,20 +223,43 @@ static void add_layer(struct builder *builder, int32_t index, struct layer_weigh
     }
 }
 
+// Takes back what has been added since `before`, unless this worker holds it. Only the pieces
+// stay, so that the whole checkpoint is still checked.
+static void end_section(struct builder *builder, const struct catalog *before, bool held) {
+    struct catalog *catalog = builder->catalog;
+    align(catalog);
+    if (held) {
+        return;
+    }
+    for (size_t i = before->piece_count; i < catalog->piece_count; i++) {
+        catalog->pieces[i].elsewhere = true;
+    }
+    catalog->gap_count = before->gap_count;
+    catalog->binding_count = before->binding_count;
+    catalog->expert_parameters = before->expert_parameters;
+    catalog->bytes = before->bytes;
+}
+
 void catalog_build(struct catalog *catalog, const struct model_config *config,
                    struct weights *weights) {
     *catalog = (struct catalog){0};
     struct builder builder = {
         .catalog = catalog, .config = config, .fp8_experts = weights->fp8_experts};
+    struct layer_run held = model_config_held_layers(config);
+    struct catalog before = *catalog;
     add_alone(&builder, &weights->embedding, "model.embed_tokens.weight",
               whole(ROLE_EMBEDDING, config->vocab, config->hidden));
+    end_section(&builder, &before, held.first == 0);
+    before = *catalog;
     add_alone(&builder, &weights->head, "lm_head.weight",
               whole(ROLE_INPUT, config->vocab, config->hidden));
     add_norm(&builder, &weights->final_norm, "model.norm.weight", config->hidden);
+    end_section(&builder, &before, held.first + held.count == config->layer_count);
     for (int32_t i = 0; i < config->layer_count; i++) {
+        before = *catalog;
         add_layer(&builder, i, &weights->layers[i]);
+        end_section(&builder, &before, i >= held.first && i < held.first + held.count);
     }
-    align(catalog);
 }
 
 void catalog_bind(const struct catalog *catalog, char *memory) {

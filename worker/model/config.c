@@ -292,6 +292,15 @@ enum status model_config_split(struct model_config *config, struct expert_split 
     return STATUS_OK;
 }
 
+struct layer_run model_config_held_layers(const struct model_config *config) {
+    return config->stage.count > 0 ? config->stage : (struct layer_run){0, config->layer_count};
+}
+
+struct layer_run layer_run_overlap(struct layer_run a, struct layer_run b) {
+    int32_t first = MAX(a.first, b.first);
+    return (struct layer_run){first, MAX(MIN(a.first + a.count, b.first + b.count) - first, 0)};
+}
+
 struct expert_run model_config_held_experts(const struct model_config *config) {
     int32_t ranks = MAX(config->split.ranks, 1);
     int32_t first = FIRST_EXPERT(config->moe.experts, ranks, config->split.rank);

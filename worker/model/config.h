@@ -23,6 +23,11 @@ struct layer_config {
     enum ffn_kind ffn;
 };
 
+struct layer_run {
+    int32_t first;
+    int32_t count;
+};
+
 // The sizes of a kind of layer that the model lacks are 0.
 struct model_config {
     int32_t hidden;
@@ -35,6 +40,7 @@ struct model_config {
     float norm_epsilon;
     bool fp8_cache;            // Not from the file: whoever runs the model sets it.
     struct expert_split split; // Nor this. Zeros mean that one worker holds all.
+    struct layer_run stage;    // Nor this: the layers held, in a pipeline. Zeros mean all.
     int32_t layer_count;
     struct layer_config layers[MODEL_MAX_LAYERS];
 };
@@ -45,6 +51,9 @@ enum status model_config_load(const char *folder, struct model_config *config, s
 // Sets config->split, unless a rank would hold no expert.
 enum status model_config_split(struct model_config *config, struct expert_split split,
                                struct error *error);
+
+struct layer_run model_config_held_layers(const struct model_config *config);
+struct layer_run layer_run_overlap(struct layer_run a, struct layer_run b);
 
 struct expert_run {
     int32_t first;

@@ -32,22 +32,28 @@ static uint64_t fingerprint(const struct model_config *config, uint64_t weights_
     return XXH64(config->layers, config->layer_count * sizeof config->layers[0], hash);
 }
 
-void state_layout_init(struct state_layout *layout, const struct model_config *config,
-                       uint64_t weights_fingerprint) {
-    *layout = (struct state_layout){.fingerprint = fingerprint(config, weights_fingerprint),
-                                    .line_bytes = MLA_LINE_BYTES(config->fp8_cache)};
-    for (int32_t layer = 0; layer < config->layer_count; layer++) {
+struct state_layout state_layout_of_layers(const struct model_config *config,
+                                           struct layer_run layers) {
+    struct state_layout layout = {.line_bytes = MLA_LINE_BYTES(config->fp8_cache)};
+    for (int32_t layer = layers.first; layer < layers.first + layers.count; layer++) {
         if (config->layers[layer].mixer == MIXER_KDA) {
-            layout->layer_offsets[layer] = layout->slot_bytes;
-            layout->slot_bytes +=
+            layout.layer_offsets[layer] = layout.slot_bytes;
+            layout.slot_bytes +=
                 KDA_MATRIX_BYTES(config->kda_heads) + KDA_HISTORY_BYTES(config->kda_heads);
         } else {
-            layout->layer_offsets[layer] = layout->page_bytes;
-            layout->page_bytes += (uint64_t)PAGE_TOKENS * layout->line_bytes;
-            layout->token_bytes += layout->line_bytes;
-            layout->mla_layers++;
+            layout.layer_offsets[layer] = layout.page_bytes;
+            layout.page_bytes += (uint64_t)PAGE_TOKENS * layout.line_bytes;
+            layout.token_bytes += layout.line_bytes;
+            layout.mla_layers++;
         }
     }
+    return layout;
+}
+
+void state_layout_init(struct state_layout *layout, const struct model_config *config,
+                       uint64_t weights_fingerprint) {
+    *layout = state_layout_of_layers(config, model_config_held_layers(config));
+    layout->fingerprint = fingerprint(config, weights_fingerprint);
 }
 
 uint64_t state_layout_slot_offset(const struct state_layout *layout, int32_t slot) {

@@ -2,7 +2,8 @@
 //
 // A slot is every KDA layer's share, in layer order. A page is every MLA layer's
 // PAGE_TOKENS lines, in layer order. Pools are plain arrays of them, so a run of pages
-// is contiguous. Every offset and size is a multiple of 16.
+// is contiguous. Every offset and size is a multiple of 16. A stage of a pipeline has only
+// its own layers in them.
 #pragma once
 
 #include "worker/model/config.h"
@@ -26,6 +27,10 @@ struct byte_range {
 
 void state_layout_init(struct state_layout *layout, const struct model_config *config,
                        uint64_t weights_fingerprint);
+
+// As a worker with only these layers would have it, but for the fingerprint.
+struct state_layout state_layout_of_layers(const struct model_config *config,
+                                           struct layer_run layers);
 
 // From the start of the pool.
 uint64_t state_layout_slot_offset(const struct state_layout *layout, int32_t slot);

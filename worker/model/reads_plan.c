@@ -156,15 +156,17 @@ static void keep_own(struct reads *reads) {
 }
 
 bool reads_find_fp8_experts(const struct catalog *catalog, const struct checkpoint *checkpoint) {
+    bool any = false;
     for (size_t i = 0; i < catalog->piece_count; i++) {
         if (catalog->pieces[i].type == TENSOR_FP8) {
+            any = true;
             const struct stored_tensor *source = find_source(checkpoint, catalog->pieces[i].name);
             if (source == NULL || source->tensor->type != TENSOR_FP8) {
                 return false;
             }
         }
     }
-    return catalog->expert_parameters > 0;
+    return any;
 }
 
 enum status reads_plan(const struct catalog *catalog, const struct checkpoint *checkpoint,

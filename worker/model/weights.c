@@ -208,7 +208,9 @@ enum status weights_load(struct device *device, const struct model_config *confi
     log_info("%.3f GB of weights, with %s experts, are on %s after %.1f s; %s %016" PRIx64,
              (double)loaded->bytes / 1e9, loaded->fp8_experts ? "FP8" : "bf16", device->name,
              (double)(clock_now_ns() - start_ns) / NS_PER_S,
-             config->split.ranks > 1 ? "this rank's hash is" : "fingerprint", loaded->fingerprint);
+             config->split.ranks > 1 || config->stage.count > 0 ? "this rank's hash is"
+                                                                : "fingerprint",
+             loaded->fingerprint);
     if (options.synthetic) {
         log_warning("the weights are synthetic: the model's text means nothing");
     }

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/alloc.h"
 #include "common/arith.h"
@@ -176,6 +177,15 @@ uint8_t *net_offer(const struct net *net, const struct net_range *ranges, size_t
     return offer_encode(&net->fabric.self, ranges, range_count, offer_bytes);
 }
 
+uint8_t *net_offer_for(const uint8_t *offer, size_t bytes, const struct net_range *ranges,
+                       size_t range_count, size_t *offer_bytes) {
+    struct offer parsed;
+    struct error error;
+    return offer_parse(offer, bytes, &parsed, &error) == STATUS_OK
+               ? offer_encode(&parsed.source, ranges, range_count, offer_bytes)
+               : NULL;
+}
+
 void net_prepare(struct net *net, const uint8_t *offer, size_t offer_bytes) {
     post(net, (struct command){.kind = COMMAND_PULL, .pull = pull_create(offer, offer_bytes)});
 }
@@ -192,6 +202,16 @@ void net_pull(struct net *net, uint64_t pull_id, const uint8_t *offer, size_t of
                     &pull->segment_count, &pull->result.error);
     }
     post(net, (struct command){.kind = COMMAND_PULL, .pull = pull});
+}
+
+const char *net_transport_name(const char *text) {
+    static const char *const names[] = {"cuda_ipc", "shm", "rdma", "tcp"};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        if (strcmp(text, names[i]) == 0) {
+            return names[i];
+        }
+    }
+    return NULL;
 }
 
 void net_cancel(struct net *net, uint64_t pull_id) {

@@ -94,6 +94,10 @@ const struct net_report *net_report(const struct net *net);
 uint8_t *net_offer(const struct net *net, const struct net_range *ranges, size_t range_count,
                    size_t *offer_bytes);
 
+// The same for another worker's pools, given any offer that it made. NULL if that is malformed.
+uint8_t *net_offer_for(const uint8_t *offer, size_t bytes, const struct net_range *ranges,
+                       size_t range_count, size_t *offer_bytes);
+
 // Connects to the maker of an offer (one with no ranges will do) and maps its pools, in the
 // background, so that the first pull is as quick as the rest. Optional, and cheap to repeat.
 void net_prepare(struct net *net, const uint8_t *offer, size_t offer_bytes);
@@ -104,6 +108,9 @@ void net_prepare(struct net *net, const uint8_t *offer, size_t offer_bytes);
 // call; after a success the bytes are visible to every queue. `pull_id` is the caller's to choose.
 void net_pull(struct net *net, uint64_t pull_id, const uint8_t *offer, size_t offer_bytes,
               const struct net_piece *pieces, size_t piece_count, net_done_fn *done, void *context);
+
+// The static string that equals a result's transport, or NULL.
+const char *net_transport_name(const char *text);
 
 // Starts no further get for the pull, which ends as CANCELLED once those in flight have ended,
 // unless it succeeds first. An unknown id is ignored.

@@ -6,7 +6,9 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/model_folder.h"
+#include "worker/model/checkpoint.h"
 #include "worker/model/sizing.h"
+#include "worker/model/stages.h"
 
 enum {
     RESERVE_TOKENS = 2048,
@@ -34,6 +36,26 @@ static int64_t given_or(int64_t given, int64_t otherwise) {
     return given >= 0 ? given : otherwise;
 }
 
+static enum status choose_layers(struct engine *engine, const struct worker_options *options,
+                                 struct error *error) {
+    struct model_config *config = &engine->config;
+    int32_t rank = (int32_t)options->group_rank;
+    int32_t context_tokens = (int32_t)given_or(options->context_tokens, config->context_tokens);
+    engine->whole_layout = state_layout_of_layers(config, model_config_held_layers(config));
+    engine->stage_count = (int32_t)options->stages;
+    if (stages_balance(config, engine->stage_count, context_tokens, engine->stages, error) !=
+        STATUS_OK) {
+        return error->status;
+    }
+    if (engine->stage_count == 1) {
+        return model_config_split(
+            config, (struct expert_split){(int32_t)options->expert_ranks, rank}, error);
+    }
+    engine->follows = rank > 0;
+    config->stage = engine->stages[relay_stage(rank, engine->stage_count)];
+    return STATUS_OK;
+}
+
 enum status engine_configure(struct engine *engine, const struct worker_options *options,
                              struct error *error) {
     if (model_folder_resolve(options->model, &engine->folder, error) != STATUS_OK ||
@@ -46,8 +68,7 @@ enum status engine_configure(struct engine *engine, const struct worker_options 
                          "--max-model-len %lld is more than the model's limit of %d",
                          (long long)options->context_tokens, engine->config.context_tokens);
     }
-    struct expert_split split = {(int32_t)options->expert_ranks, (int32_t)options->group_rank};
-    return model_config_split(&engine->config, split, error);
+    return choose_layers(engine, options, error);
 }
 
 // The fingerprint is the whole model's, so that state moves between groups of any sizes.
@@ -88,8 +109,7 @@ static enum status open_executor(struct engine *engine, const struct worker_opti
     struct net_config net = {.device = engine->device,
                              .transport = options->transport,
                              .interface = options->transport_interface};
-    return engine->config.split.ranks > 1 ? executor_join(engine->executor, group, &net, error)
-                                          : STATUS_OK;
+    return group_size(group) > 1 ? executor_join(engine->executor, group, &net, error) : STATUS_OK;
 }
 
 static int64_t free_bytes(struct device *device) {
@@ -150,27 +170,15 @@ static enum status open_arena(struct engine *engine, enum tier tier, struct tier
     return STATUS_OK;
 }
 
-// Multiply-adds for one token, with no attention over earlier ones.
-static double token_products(const struct model_config *config) {
-    double rows = 0;
-    for (int32_t i = 0; i < config->layer_count; i++) {
-        const struct moe_shape *moe = &config->moe;
-        rows += config->layers[i].mixer == MIXER_KDA
-                    ? KDA_PROJECTED_WIDTH(config->kda_heads) + config->kda_heads * KDA_HEAD_DIM
-                    : MLA_PROJECTED_WIDTH(config->mla_heads) + config->mla_heads * MLA_VALUE_DIM;
-        rows += config->layers[i].ffn == FFN_DENSE
-                    ? 3.0 * config->dense_width
-                    : 3.0 * moe->width * (moe->experts_per_token + moe->shared_experts);
-    }
-    return rows * config->hidden;
-}
-
 static void plan_times(struct engine *engine, const struct worker_options *options) {
-    const struct state_layout *layout = &engine->layout;
+    const struct state_layout *layout = &engine->whole_layout;
     struct scheduler_config *plan = &engine->plan;
-    double products = token_products(&engine->config);
-    double key_products =
-        (double)layout->mla_layers * engine->config.mla_heads * (MLA_QUERY_DIM + MLA_VALUE_DIM);
+    double products = 0;
+    double key_products = 0;
+    for (int32_t layer = 0; layer < engine->config.layer_count; layer++) {
+        products += layer_token_products(&engine->config, layer);
+        key_products += layer_key_products(&engine->config, layer);
+    }
     plan->step_ns = (int64_t)(options->step_ms * NS_PER_MS);
     plan->token_ns = 2 * products / defaults_for(engine->device).operations_per_ns;
     plan->attention_tokens = products / MAX(key_products, 1 / products);
@@ -179,12 +187,37 @@ static void plan_times(struct engine *engine, const struct worker_options *optio
     plan->transfer_page_ns = (int64_t)((double)layout->page_bytes / SLOWEST_BYTES_PER_NS);
 }
 
+// The stages of a pipeline use the same slot and page numbers, so each has what all can afford.
+static int32_t least_of_stages(const struct engine *engine, struct group *group, int32_t own) {
+    int32_t all[LIMIT_GROUP_RANKS] = {own};
+    if (engine->stage_count > 1) {
+        group_gather(group, &own, sizeof own, all);
+    }
+    for (int32_t rank = 0; rank < engine->stage_count; rank++) {
+        own = MIN(own, all[rank]);
+    }
+    return own;
+}
+
+static struct tier_size common_size(const struct engine *engine, struct group *group,
+                                    struct tier_size own) {
+    own.slots = least_of_stages(engine, group, own.slots);
+    own.pages = least_of_stages(engine, group, own.pages);
+    return own;
+}
+
 static enum status open_pools(struct engine *engine, const struct worker_options *options,
-                              struct capacity wanted, int64_t working_bytes, struct error *error) {
+                              struct group *group, struct capacity wanted, int64_t working_bytes,
+                              struct error *error) {
     struct capacity capacity = wanted;
     if (sizing_device(&engine->layout, cache_bytes(engine, options, wanted, working_bytes),
-                      options->context_tokens >= 0, &capacity, error) != STATUS_OK ||
-        open_arena(engine, TIER_DEVICE, capacity.size, error) != STATUS_OK) {
+                      options->context_tokens >= 0, &capacity, error) != STATUS_OK) {
+        return error->status;
+    }
+    capacity.size = common_size(engine, group, capacity.size);
+    capacity.lanes = least_of_stages(engine, group, capacity.lanes);
+    capacity.context_tokens = least_of_stages(engine, group, capacity.context_tokens);
+    if (open_arena(engine, TIER_DEVICE, capacity.size, error) != STATUS_OK) {
         return error->status;
     }
     if (capacity.context_tokens < wanted.context_tokens) {
@@ -194,7 +227,8 @@ static enum status open_pools(struct engine *engine, const struct worker_options
     engine->plan.lanes = capacity.lanes;
     engine->plan.context_tokens = capacity.context_tokens;
     uint64_t host_bytes = host_cache_bytes(engine, options);
-    struct tier_size host = sizing_host(&engine->layout, host_bytes, capacity.context_tokens);
+    struct tier_size host = common_size(
+        engine, group, sizing_host(&engine->layout, host_bytes, capacity.context_tokens));
     if (host.slots > 0 && open_arena(engine, TIER_HOST, host, error) != STATUS_OK) {
         return error->status;
     }
@@ -206,19 +240,40 @@ static enum status open_pools(struct engine *engine, const struct worker_options
     return STATUS_OK;
 }
 
+// The layers are cut by the context's length. Stages have no weights in common to compare, so each
+// takes a sample of the whole checkpoint.
+static enum status compare_stages(const struct engine *engine, const struct worker_options *options,
+                                  struct group *group, struct capacity wanted,
+                                  struct error *error) {
+    uint64_t sample = 0;
+    if (group_agree(group, "--max-model-len", error, "%d", wanted.context_tokens) != STATUS_OK ||
+        (!options->synthetic_weights &&
+         checkpoint_sample(engine->folder, &sample, error) != STATUS_OK)) {
+        return error->status;
+    }
+    return group_agree(group, "the model's weights", error, "sample %016llx",
+                       (unsigned long long)sample);
+}
+
 enum status engine_open(struct engine *engine, const struct worker_options *options,
                         struct group *group, struct error *error) {
     if (device_open(options->device, (int32_t)options->gpu, &engine->device, error) != STATUS_OK) {
         return error->status;
     }
     log_info("running on %s", engine->device->name);
+    struct layer_run stage = engine->config.stage;
+    if (stage.count > 0) {
+        log_info("this stage holds layers %d to %d of %d", stage.first + 1,
+                 stage.first + stage.count, engine->config.layer_count);
+    }
     struct defaults defaults = defaults_for(engine->device);
     struct capacity wanted = {
         .lanes = (int32_t)given_or(options->sequences, defaults.sequences),
         .context_tokens = (int32_t)given_or(options->context_tokens, engine->config.context_tokens),
     };
     engine->plan = (struct scheduler_config){
-        .depth = EXECUTOR_DEPTH,
+        .depth = MAX(EXECUTOR_DEPTH, engine->stage_count + 1),
+        .stages = engine->stage_count,
         .chunk_tokens = (int32_t)given_or(options->chunk_tokens, defaults.chunk_tokens),
         .reserve_tokens = RESERVE_TOKENS,
         .prefix_caching = !options->no_prefix_caching,
@@ -229,6 +284,7 @@ enum status engine_open(struct engine *engine, const struct worker_options *opti
         group_agree(group, "--max-num-seqs", error, "%d", wanted.lanes) != STATUS_OK ||
         group_agree(group, "--max-num-batched-tokens", error, "%d", engine->plan.chunk_tokens) !=
             STATUS_OK ||
+        (stage.count > 0 && compare_stages(engine, options, group, wanted, error) != STATUS_OK) ||
         load_weights(engine, options, group, error) != STATUS_OK) {
         return error->status;
     }
@@ -239,7 +295,8 @@ enum status engine_open(struct engine *engine, const struct worker_options *opti
     }
     // Bounded, because another process may be taking or freeing memory at the same moment.
     int64_t taken = free_before - free_bytes(engine->device);
-    if (open_pools(engine, options, wanted, MIN(MAX(taken, 0), 6 * GIB), error) != STATUS_OK) {
+    if (open_pools(engine, options, group, wanted, MIN(MAX(taken, 0), 6 * GIB), error) !=
+        STATUS_OK) {
         return error->status;
     }
     const struct arena *arena = &engine->arenas[TIER_DEVICE];
@@ -267,38 +324,4 @@ void engine_close(struct engine *engine) {
         weights_free(device, engine->weights);
     }
     device->close(device);
-}
-
-static void add_range(struct byte_range *ranges, size_t *count, struct byte_range range,
-                      bool merged) {
-    if (merged && *count > 0 &&
-        ranges[*count - 1].offset + ranges[*count - 1].bytes == range.offset) {
-        ranges[*count - 1].bytes += range.bytes;
-    } else if (range.bytes > 0) {
-        ranges[(*count)++] = range;
-    }
-}
-
-struct byte_range *engine_ranges(const struct engine *engine, const struct place *place,
-                                 bool merged, size_t *count) {
-    const struct state_layout *layout = &engine->layout;
-    int32_t pages = CEIL_DIV(place->tokens, PAGE_TOKENS);
-    struct byte_range *ranges = alloc_array(1 + pages + layout->mla_layers, sizeof *ranges);
-    *count = 0;
-    if (place->slot != NO_SLOT) {
-        struct byte_range slot = {state_layout_slot_offset(layout, place->slot),
-                                  layout->slot_bytes};
-        add_range(ranges, count, slot, merged);
-    }
-    for (int32_t page = place->first_page; page < pages; page++) {
-        struct byte_range parts[MODEL_MAX_LAYERS];
-        int32_t tokens = MIN(place->tokens - page * PAGE_TOKENS, PAGE_TOKENS);
-        int32_t part_count = state_layout_page_ranges(layout, tokens, parts);
-        for (int32_t i = 0; i < part_count; i++) {
-            parts[i].offset += engine->arenas[place->tier].pages_offset +
-                               state_layout_page_offset(layout, place->pages[page]);
-            add_range(ranges, count, parts[i], merged);
-        }
-    }
-    return ranges;
 }

@@ -3,6 +3,7 @@
 
 #include "worker/core/scheduler.h"
 #include "worker/exec/executor.h"
+#include "worker/exec/relay.h"
 #include "worker/shell/options.h"
 
 // One tier's memory, in one allocation: the slots, then the pages.
@@ -17,8 +18,12 @@ struct engine {
     char *folder;
     struct device *device;
     struct model_config config;
+    int32_t stage_count; // 1 outside a pipeline.
+    struct layer_run stages[LIMIT_GROUP_RANKS];
+    bool follows; // It is a stage that another schedules for.
     struct weights *weights;
     struct state_layout layout;
+    struct state_layout whole_layout; // Of all stages together.
     struct executor *executor;
     int32_t step_tokens;
     struct arena arenas[TIER_COUNT];
@@ -40,3 +45,13 @@ void engine_close(struct engine *engine);
 // the result with free().
 struct byte_range *engine_ranges(const struct engine *engine, const struct place *place,
                                  bool merged, size_t *count);
+
+struct portion {
+    uint64_t message_offset;
+    struct byte_range range;
+};
+
+// The same, merged, for the layers that are in both runs: where they lie in the arena of the stage
+// that has `holder`, and in a message that is the place's state in the layers of `message`.
+struct portion *engine_portions(const struct engine *engine, const struct place *place,
+                                struct layer_run holder, struct layer_run message, size_t *count);

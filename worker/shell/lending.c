@@ -22,24 +22,6 @@ static void finish(struct lending *lending, const struct error *error) {
     discard(lending);
 }
 
-static void send_manifest(const struct lending *lending, const struct place *place) {
-    size_t count = 0;
-    struct byte_range *ranges = engine_ranges(&lending->shell->engine, place, true, &count);
-    struct net_range *offered = alloc_array(count, sizeof *offered);
-    for (size_t i = 0; i < count; i++) {
-        offered[i] = (struct net_range){0, ranges[i].offset, ranges[i].bytes};
-    }
-    Deltad__Worker__Manifest manifest = DELTAD__WORKER__MANIFEST__INIT;
-    manifest.offer.data = net_offer(lending->shell->net, offered, count, &manifest.offer.len);
-    Deltad__Worker__LendReply reply = DELTAD__WORKER__LEND_REPLY__INIT;
-    reply.kind_case = DELTAD__WORKER__LEND_REPLY__KIND_MANIFEST;
-    reply.manifest = &manifest;
-    rpc_call_send(lending->call, &reply.base);
-    free(manifest.offer.data);
-    free(offered);
-    free(ranges);
-}
-
 static void pin(struct lending *lending, const Deltad__Worker__Pin *given) {
     struct shell *shell = lending->shell;
     struct pin_request request;
@@ -47,7 +29,7 @@ static void pin(struct lending *lending, const Deltad__Worker__Pin *given) {
     if (decode_pin(given, agent_hello(shell->agent), &request, &error) != STATUS_OK) {
         finish(lending, &error);
     } else if (request.tokens == 0) {
-        send_manifest(lending, &(struct place){.slot = NO_SLOT});
+        holdings_offer(shell, lending->call, &(struct place){.slot = NO_SLOT});
         finish(lending, NULL);
     } else {
         lending->job = scheduler_lend(shell->scheduler, &request, clock_now_ns());
@@ -91,7 +73,7 @@ void lending_accept(void *context, struct rpc_call *call, const ProtobufCMessage
 void lending_act(struct shell *shell, const struct action *action) {
     struct lending *lending = id_map_get(&shell->loans, action->job);
     if (action->kind == ACTION_OFFER) {
-        send_manifest(lending, &action->place);
+        holdings_offer(shell, lending->call, &action->place);
     } else if (action->kind == ACTION_REFUSE) {
         finish(lending, action->error);
     } else {

@@ -28,13 +28,13 @@ struct mover {
 struct move {
     struct shell *shell;
     uint64_t job;
+    struct portion *portions; // Of a digest.
     struct byte_range *ranges;
     struct byte_range *from_ranges;
     size_t range_count;
     char *memory;
     const char *from_memory;
-    uint64_t digest;
-    bool whole;
+    struct outcome outcome;
 };
 
 enum status mover_open(struct shell *shell, struct error *error) {
@@ -83,15 +83,13 @@ static void digest(void *job) {
     struct device *device = move->shell->engine.device;
     const struct mover *mover = move->shell->mover;
     struct digest_block *block = mover->host_block;
-    uint64_t offset = 0;
     block->digest = 0;
     for (size_t first = 0; first < move->range_count; first += DIGEST_PIECES) {
         int32_t count = (int32_t)MIN(move->range_count - first, DIGEST_PIECES);
         for (int32_t i = 0; i < count; i++) {
-            struct byte_range range = move->ranges[first + i];
-            block->pieces[i] =
-                (struct digest_piece){move->memory + range.offset, range.bytes, offset};
-            offset += range.bytes;
+            struct portion portion = move->portions[first + i];
+            block->pieces[i] = (struct digest_piece){move->memory + portion.range.offset,
+                                                     portion.range.bytes, portion.message_offset};
         }
         struct digest_args args = {count, mover->device_block->pieces,
                                    &mover->device_block->digest};
@@ -104,7 +102,7 @@ static void digest(void *job) {
             shell_die(&error);
         }
     }
-    move->digest = block->digest;
+    move->outcome.digest = block->digest;
 }
 
 static void copy(void *job) {
@@ -115,42 +113,43 @@ static void copy(void *job) {
         device->copy(mover->copy_queue, move->memory + move->ranges[i].offset,
                      move->from_memory + move->from_ranges[i].offset, move->ranges[i].bytes);
     }
-    struct error error;
+    struct error *error = &move->outcome.error;
     device->fence_set(mover->copy_queue, mover->copied);
-    move->whole = device->fence_wait(mover->copy_queue, mover->copied, &error) == STATUS_OK;
-    if (!move->whole) {
-        log_warning("copying a snapshot between host and device: %s", error.message);
+    if (device->fence_wait(mover->copy_queue, mover->copied, error) != STATUS_OK) {
+        log_warning("copying a snapshot between host and device: %s", error->message);
     }
 }
 
 static void deliver(void *job) {
     struct move *move = job;
-    if (move->from_ranges == NULL) {
-        scheduler_digested(move->shell->scheduler, move->job, move->digest);
-    } else {
-        scheduler_copied(move->shell->scheduler, move->job, move->whole);
-    }
-    shell_wake(move->shell);
+    tasks_finish_part(move->shell, move->job, &move->outcome);
+    free(move->portions);
     free(move->ranges);
     free(move->from_ranges);
     free(move);
 }
 
-static struct move *move_create(struct shell *shell, const struct action *action, bool merged) {
+static struct move *move_create(struct shell *shell, const struct action *action) {
     struct move *move = alloc_array(1, sizeof *move);
     move->shell = shell;
     move->job = action->job;
     move->memory = shell->engine.arenas[action->place.tier].memory;
-    move->ranges = engine_ranges(&shell->engine, &action->place, merged, &move->range_count);
     return move;
 }
 
+// Offsets are those in the whole model's state, so that stages' digests add up to its digest.
 void mover_digest(struct shell *shell, const struct action *action) {
-    courier_send(shell->mover->digester, digest, deliver, move_create(shell, action, true));
+    const struct engine *engine = &shell->engine;
+    struct move *move = move_create(shell, action);
+    move->portions =
+        engine_portions(engine, &action->place, model_config_held_layers(&engine->config),
+                        (struct layer_run){0, engine->config.layer_count}, &move->range_count);
+    courier_send(shell->mover->digester, digest, deliver, move);
 }
 
 void mover_copy(struct shell *shell, const struct action *action) {
-    struct move *move = move_create(shell, action, false);
+    struct move *move = move_create(shell, action);
+    move->ranges = engine_ranges(&shell->engine, &action->place, false, &move->range_count);
     move->from_memory = shell->engine.arenas[action->from.tier].memory;
     move->from_ranges = engine_ranges(&shell->engine, &action->from, false, &move->range_count);
     courier_send(shell->mover->copier, copy, deliver, move);

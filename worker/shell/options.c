@@ -6,6 +6,7 @@
 #include "common/limits.h"
 #include "common/log.h"
 #include "kernels/ops/batch.h"
+#include "proto/worker.pb-c.h"
 
 const char *const worker_roles[] = {"both", "prefill", "decode", NULL};
 const char *const worker_transports[] = {"auto", "rdma", "tcp", NULL};
@@ -18,11 +19,16 @@ static const double MOST_BYTES = 1e15;
 static const double MOST_SECONDS = 86400;
 
 int32_t worker_group_size(const struct worker_options *options) {
-    return (int32_t)options->expert_ranks;
+    return (int32_t)MAX(options->expert_ranks, options->stages);
 }
 
 static enum status check_group(const struct worker_options *options, struct error *error) {
     int32_t size = worker_group_size(options);
+    if (options->stages > 1 && options->expert_ranks > 1) {
+        return error_set(error, STATUS_INVALID_ARGUMENT,
+                         "a group splits layers or experts: give --prefill-stages or "
+                         "--expert-parallel, not both");
+    }
     if (options->group_rank >= size) {
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "--group-rank %lld is outside a group of %d, whose ranks count from 0",
@@ -30,6 +36,9 @@ static enum status check_group(const struct worker_options *options, struct erro
     }
     if (size == 1 || options->probe) {
         return STATUS_OK;
+    }
+    if (options->stages > 1 && options->role != DELTAD__WORKER__ROLE__ROLE_PREFILL) {
+        return error_set(error, STATUS_INVALID_ARGUMENT, "--prefill-stages needs --role prefill");
     }
     if (options->group_leader == NULL) {
         return error_set(error, STATUS_INVALID_ARGUMENT,
@@ -120,6 +129,8 @@ static enum status parse(int argc, char **argv, struct worker_options *to, struc
          .real = &to->transfer_seconds, .least = 0.01, .most = MOST_SECONDS},
         {"expert-parallel", "N", "The workers of its group, which split the routed experts.",
          .integer = &to->expert_ranks, .least = 1, .most = LIMIT_GROUP_RANKS},
+        {"prefill-stages", "N", "The workers of its pipeline, a group that splits the layers.",
+         .integer = &to->stages, .least = 1, .most = LIMIT_GROUP_RANKS},
         {"group-leader", "ADDR", "Where rank 0 listens for the group, on a port of its own.",
          .string = &to->group_leader},
         {"group-rank", "N", "This worker's place in the group, from 0.", .integer = &to->group_rank,
@@ -167,6 +178,7 @@ enum status worker_options_parse(int argc, char **argv, struct worker_options *o
         .host_cache_bytes = -1,
         .transfer_seconds = 10,
         .expert_ranks = 1,
+        .stages = 1,
         .group_seconds = 120,
         .silence_seconds = 5,
         .grace_seconds = 25,

@@ -38,6 +38,7 @@ struct worker_options {
     struct rpc_tls tls;
 
     int64_t expert_ranks;
+    int64_t stages;
     const char *group_leader;
     int64_t group_rank;
     double group_seconds;

@@ -24,13 +24,13 @@ struct borrowing {
     uint64_t job; // 0 for a meeting.
     struct rpc_call *call;
     bool pinned;
-    ProtobufCBinaryData offer; // Borrowed while the scheduler hears of it.
+    const Deltad__Worker__Manifest *manifest; // Borrowed while the scheduler hears of it.
 };
 
-struct outcome {
+struct refusal {
     struct shell *shell;
     uint64_t job;
-    struct net_result result;
+    struct error error;
 };
 
 void peers_open(struct shell *shell) {
@@ -84,18 +84,29 @@ static enum status connect_to(struct shell *shell, const char *address,
     return STATUS_OK;
 }
 
+static void read_manifest(struct borrowing *borrowing, const Deltad__Worker__Manifest *manifest) {
+    struct shell *shell = borrowing->shell;
+    if (!holdings_are_whole(shell, manifest)) {
+        struct error error;
+        error_set(&error, STATUS_INVALID_ARGUMENT,
+                  "the manifest does not cover the model's layers");
+        scheduler_pinned(shell->scheduler, borrowing->job, &error, clock_now_ns());
+    } else if (borrowing->job == 0) {
+        holdings_prepare(shell, manifest);
+        pipeline_meet(shell, manifest);
+    } else {
+        borrowing->manifest = manifest;
+        scheduler_pinned(shell->scheduler, borrowing->job, NULL, clock_now_ns());
+    }
+}
+
 static void on_reply(void *context, const ProtobufCMessage *message) {
     struct borrowing *borrowing = context;
     struct shell *shell = borrowing->shell;
     const Deltad__Worker__LendReply *reply = (const Deltad__Worker__LendReply *)message;
     if (reply->kind_case == DELTAD__WORKER__LEND_REPLY__KIND_MANIFEST && !borrowing->pinned) {
         borrowing->pinned = true;
-        borrowing->offer = reply->manifest->offer;
-        if (borrowing->job == 0) {
-            net_prepare(shell->net, borrowing->offer.data, borrowing->offer.len);
-        } else {
-            scheduler_pinned(shell->scheduler, borrowing->job, NULL, clock_now_ns());
-        }
+        read_manifest(borrowing, reply->manifest);
     } else if (reply->kind_case == DELTAD__WORKER__LEND_REPLY__KIND_CONFIRMATION) {
         scheduler_confirmed(shell->scheduler, borrowing->job, reply->confirmation->digest, NULL);
     }
@@ -160,41 +171,10 @@ void peers_meet(struct shell *shell, const char *address) {
 }
 
 static void deliver_refusal(void *argument) {
-    struct outcome *outcome = argument;
-    scheduler_pinned(outcome->shell->scheduler, outcome->job, &outcome->result.error,
-                     clock_now_ns());
-    shell_wake(outcome->shell);
-    free(outcome);
-}
-
-static void deliver_get(void *argument) {
-    struct outcome *outcome = argument;
-    const struct net_result *result = &outcome->result;
-    scheduler_got(outcome->shell->scheduler, outcome->job, result->bytes, result->transport,
-                  result->error.status == STATUS_OK ? NULL : &result->error, clock_now_ns());
-    shell_wake(outcome->shell);
-    free(outcome);
-}
-
-static void on_got(void *context, uint64_t job, const struct net_result *result) {
-    struct shell *shell = context;
-    struct outcome outcome = {shell, job, *result};
-    mailbox_post(shell->mailbox, deliver_get, alloc_copy(&outcome, 1, sizeof outcome));
-}
-
-static void get(struct shell *shell, const struct borrowing *borrowing, const struct place *place) {
-    size_t count = 0;
-    struct byte_range *ranges = engine_ranges(&shell->engine, place, true, &count);
-    struct net_piece *pieces = alloc_array(count, sizeof *pieces);
-    uint64_t offset = 0;
-    for (size_t i = 0; i < count; i++) {
-        pieces[i] = (struct net_piece){offset, {0, ranges[i].offset, ranges[i].bytes}};
-        offset += ranges[i].bytes;
-    }
-    net_pull(shell->net, borrowing->job, borrowing->offer.data, borrowing->offer.len, pieces, count,
-             on_got, shell);
-    free(pieces);
-    free(ranges);
+    struct refusal *refusal = argument;
+    scheduler_pinned(refusal->shell->scheduler, refusal->job, &refusal->error, clock_now_ns());
+    shell_wake(refusal->shell);
+    free(refusal);
 }
 
 static void confirm(const struct borrowing *borrowing) {
@@ -208,16 +188,17 @@ static void confirm(const struct borrowing *borrowing) {
 void peers_act(struct shell *shell, const struct action *action) {
     struct borrowing *borrowing = id_map_get(&shell->peers->borrowings, action->job);
     if (action->kind == ACTION_PIN) {
-        struct outcome refusal = {.shell = shell, .job = action->job};
-        if (pin(shell, action->job, action->address, action->pin, &refusal.result.error)) {
+        struct refusal refusal = {.shell = shell, .job = action->job};
+        if (pin(shell, action->job, action->address, action->pin, &refusal.error)) {
             mailbox_post(shell->mailbox, deliver_refusal, alloc_copy(&refusal, 1, sizeof refusal));
         }
     } else if (action->kind == ACTION_GET) {
-        get(shell, borrowing, &action->place);
+        tasks_start(shell, action, borrowing->manifest);
     } else if (action->kind == ACTION_CONFIRM && borrowing != NULL) {
         confirm(borrowing);
     } else if (action->kind == ACTION_CLOSE) {
         net_cancel(shell->net, action->job);
+        pipeline_cancel(shell, action->job);
         if (borrowing != NULL) {
             rpc_call_cancel(borrowing->call);
             id_map_remove(&shell->peers->borrowings, action->job);

@@ -1,30 +1,30 @@
 #include "worker/shell/probe.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 
-#include "common/model_folder.h"
-#include "worker/model/weights.h"
+#include "worker/shell/engine.h"
 
-static enum status weight_bytes(const struct worker_options *options, uint64_t *bytes,
+// Of the rank that has the most.
+static enum status weight_bytes(const struct worker_options *options, uint64_t *most,
                                 struct error *error) {
-    char *folder = NULL;
-    if (model_folder_resolve(options->model, &folder, error) != STATUS_OK) {
-        return error->status;
+    struct worker_options rank = *options;
+    enum status status = STATUS_OK;
+    // Of expert-parallel ranks, that is the last.
+    for (rank.group_rank = options->expert_ranks - 1;
+         status == STATUS_OK && rank.group_rank < worker_group_size(options); rank.group_rank++) {
+        struct engine engine = {0};
+        uint64_t bytes = 0;
+        status = engine_configure(&engine, &rank, error);
+        if (status == STATUS_OK) {
+            struct weights_options wanted = {.folder = engine.folder,
+                                             .synthetic = options->synthetic_weights,
+                                             .fp8_experts =
+                                                 options->quantization == QUANTIZATION_FP8};
+            status = weights_measure(&engine.config, wanted, &bytes, error);
+        }
+        *most = MAX(*most, bytes);
+        engine_close(&engine);
     }
-    struct model_config config;
-    enum status status = model_config_load(folder, &config, error);
-    if (status == STATUS_OK) {
-        int32_t ranks = (int32_t)options->expert_ranks; // The last holds the most.
-        status = model_config_split(&config, (struct expert_split){ranks, ranks - 1}, error);
-    }
-    if (status == STATUS_OK) {
-        struct weights_options wanted = {.folder = folder,
-                                         .synthetic = options->synthetic_weights,
-                                         .fp8_experts = options->quantization == QUANTIZATION_FP8};
-        status = weights_measure(&config, wanted, bytes, error);
-    }
-    free(folder);
     return status;
 }
 

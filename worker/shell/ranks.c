@@ -11,13 +11,22 @@
 struct letter {
     struct shell *shell;
     int32_t from;
-    struct note note;
+    size_t bytes;
+    _Alignas(struct note) char data[];
 };
+
+static bool hear(struct shell *shell, const struct letter *letter) {
+    if (shell->engine.stage_count > 1) {
+        return pipeline_hear(shell, letter->from, letter->data, letter->bytes);
+    }
+    return letter->bytes == sizeof(struct note) &&
+           lockstep_hear(shell->lockstep, letter->from, (const struct note *)letter->data);
+}
 
 static void read_letter(void *argument) {
     struct letter *letter = argument;
     struct shell *shell = letter->shell;
-    if (!shell->stopping && !lockstep_hear(shell->lockstep, letter->from, &letter->note)) {
+    if (!shell->stopping && !hear(shell, letter)) {
         struct error error;
         error_set(&error, STATUS_INTERNAL, "rank %d is out of step", letter->from);
         group_fail(shell->group, &error);
@@ -28,10 +37,10 @@ static void read_letter(void *argument) {
 
 static void on_message(void *context, int32_t from, const void *data, size_t bytes) {
     struct shell *shell = context;
-    struct letter *letter = alloc_array(1, sizeof *letter);
-    *letter = (struct letter){.shell = shell, .from = from, .note.kind = -1};
-    if (bytes == sizeof letter->note) {
-        memcpy(&letter->note, data, bytes);
+    struct letter *letter = alloc_array(1, sizeof *letter + bytes);
+    *letter = (struct letter){shell, from, bytes};
+    if (bytes > 0) {
+        memcpy(letter->data, data, bytes);
     }
     mailbox_post(shell->mailbox, read_letter, letter);
 }
@@ -62,6 +71,7 @@ static enum status compare_settings(struct shell *shell, struct error *error) {
     state_layout_init(&layout, &shell->engine.config, 0);
     char *config = alloc_printf("hash %016llx", (unsigned long long)layout.fingerprint);
     const char *const settings[][2] = {
+        {"what they split", options->stages > 1 ? "--prefill-stages" : "--expert-parallel"},
         {"--role", worker_roles[options->role]},
         {"--quantization", options->quantization == QUANTIZATION_FP8 ? "fp8" : "none"},
         {"--kv-cache-dtype", options->cache_quantization == QUANTIZATION_FP8 ? "fp8" : "auto"},

@@ -30,13 +30,15 @@ static void act(void *context, const struct action *action) {
     }
     switch (action->kind) {
     case ACTION_LAUNCH:
-        lockstep_submit(shell->lockstep, action->plan);
+        if (shell->engine.stage_count > 1) {
+            pipeline_launch(shell, action->plan);
+        } else {
+            lockstep_submit(shell->lockstep, action->plan);
+        }
         break;
     case ACTION_DIGEST:
-        mover_digest(shell, action);
-        break;
     case ACTION_COPY:
-        mover_copy(shell, action);
+        tasks_start(shell, action, NULL);
         break;
     case ACTION_SAVE:
     case ACTION_READ:
@@ -112,6 +114,8 @@ static void open_agent(struct shell *shell) {
     gethostname(shell->host, sizeof shell->host - 1);
     hello->role = shell->options->role;
     hello->group = shell->group_id;
+    hello->in_pipeline = engine->stage_count > 1;
+    hello->follows = engine->follows;
     hello->pid = getpid();
     hello->host = shell->host;
     hello->device = engine->device->name;
@@ -119,8 +123,8 @@ static void open_agent(struct shell *shell) {
                                                (uint8_t *)&engine->layout.fingerprint};
     hello->synthetic_weights = shell->options->synthetic_weights;
     hello->vocab = engine->config.vocab;
-    hello->slot_bytes = engine->layout.slot_bytes;
-    hello->page_bytes = engine->layout.page_bytes;
+    hello->slot_bytes = engine->whole_layout.slot_bytes;
+    hello->page_bytes = engine->whole_layout.page_bytes;
     hello->heartbeat_ms = HEARTBEAT_MS;
     const struct net_report *report = net_report(shell->net);
     for (int32_t i = 0; i < report->count; i++) {
@@ -163,6 +167,7 @@ static enum status open_parts(struct shell *shell, struct error *error) {
         mover_open(shell, error) != STATUS_OK || open_net(shell, error) != STATUS_OK) {
         return error->status;
     }
+    holdings_open(shell);
     steps_open(shell);
     open_agent(shell);
     sessions_open(shell);
@@ -224,6 +229,8 @@ static void close_parts(struct shell *shell, const struct error *cause) {
     free(shell->steps);
     free(shell->store);
     peers_close(shell);
+    tasks_close(shell);
+    holdings_close(shell);
     id_map_release(&shell->sessions);
     id_map_release(&shell->loans);
     engine_close(&shell->engine);

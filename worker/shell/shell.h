@@ -2,6 +2,8 @@
 // belongs to the event loop's thread, but for the jobs given to couriers.
 #pragma once
 
+#include <sys/queue.h>
+
 #include "common/id_map.h"
 #include "worker/agent/agent.h"
 #include "worker/core/lockstep.h"
@@ -42,7 +44,10 @@ struct shell {
     struct mover *mover;
     struct peers *peers;
     struct id_map loans;
-    struct store *store; // NULL with no state folder.
+    struct id_map tasks;
+    LIST_HEAD(, task) task_list;
+    ProtobufCBinaryData blank_offers[LIMIT_GROUP_RANKS]; // Each stage's, with no ranges.
+    struct store *store;                                 // NULL with no state folder.
 };
 
 // Serves until the worker has drained.
@@ -74,7 +79,49 @@ void ranks_close(struct shell *shell, const struct error *cause);
 void steps_open(struct shell *shell);
 // Call after each advance. The thread blocks on a step only once the next has been launched.
 void steps_advance(struct shell *shell);
+// For a stage of a pipeline, in place of the lockstep. Takes the plan.
+void steps_run_stage(struct shell *shell, struct plan *plan);
 void steps_stop(struct shell *shell);
+
+// ---- tasks.c: digests, copies and gets, which may have several parts ----
+
+struct outcome {
+    struct error error;
+    uint64_t digest;
+    uint64_t bytes;
+    const char *transport; // Static, or NULL.
+};
+
+// A get needs a manifest that is whole.
+void tasks_start(struct shell *shell, const struct action *action,
+                 const Deltad__Worker__Manifest *manifest);
+// False if there is no such task.
+bool tasks_finish_part(struct shell *shell, uint64_t job, const struct outcome *part);
+void tasks_close(struct shell *shell);
+
+// ---- pipeline.c: the other stages. Where there are none, nothing is sent. ----
+
+void pipeline_launch(struct shell *shell, struct plan *plan);
+// Returns how many stages will answer.
+int32_t pipeline_share(struct shell *shell, const struct action *action,
+                       const Deltad__Worker__Manifest *manifest);
+void pipeline_cancel(struct shell *shell, uint64_t job);
+void pipeline_meet(struct shell *shell, const Deltad__Worker__Manifest *manifest);
+void pipeline_answer(struct shell *shell, uint64_t job, const struct outcome *outcome);
+void pipeline_tell(void *context, const struct note *note);
+// False if no stage could have sent it.
+bool pipeline_hear(struct shell *shell, int32_t from, const void *data, size_t bytes);
+
+// ---- holdings.c: manifests ----
+
+void holdings_open(struct shell *shell); // Together with the other stages.
+void holdings_close(struct shell *shell);
+void holdings_offer(const struct shell *shell, struct rpc_call *call, const struct place *place);
+bool holdings_are_whole(const struct shell *shell, const Deltad__Worker__Manifest *manifest);
+void holdings_prepare(struct shell *shell, const Deltad__Worker__Manifest *manifest);
+// Reads this worker's layers. Returns the number of parts.
+int32_t holdings_get(struct shell *shell, const struct action *action,
+                     const Deltad__Worker__Manifest *manifest);
 
 // ---- mover.c: digests, and copies between tiers ----
 

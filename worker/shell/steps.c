@@ -17,6 +17,7 @@ struct flight {
     int64_t launched_ns;
     int64_t duration_ns;
     const struct sample_result *results;
+    int32_t result_count;
 };
 
 struct steps {
@@ -50,6 +51,7 @@ static void finish(void *job) {
     }
     int64_t now_ns = clock_now_ns();
     flight->results = output.results;
+    flight->result_count = output.result_count;
     flight->duration_ns = now_ns - MAX(flight->launched_ns, steps->finished_ns);
     steps->finished_ns = now_ns;
 }
@@ -92,7 +94,7 @@ static void tell_tally(void *job) {
     const struct model_config *config = &shell->engine.config;
     struct expert_run held = model_config_held_experts(config);
     Deltad__Worker__ExpertLoad load = DELTAD__WORKER__EXPERT_LOAD__INIT;
-    load.rank = config->split.rank;
+    load.rank = (int32_t)shell->options->group_rank;
     load.first_expert = held.first;
     load.tokens = steps->tally.tokens + held.first;
     load.n_tokens = held.count;
@@ -112,6 +114,40 @@ static void on_tally_timer(evutil_socket_t unused, short what, void *context) {
     courier_send(shell->steps->courier, take_tally, tell_tally, shell);
 }
 
+static void expect_tallies(struct steps *steps) {
+    if (steps->tallies_due == 0) {
+        evtimer_add(steps->tally_timer, &(struct timeval){.tv_usec = TALLY_US});
+    }
+    steps->tallies_due = 1 + TALLIES_AFTER_STEP; // One may be under way.
+}
+
+// A stage takes one step at a time: its steps are long, and the other stages have the others.
+static void run_stage(void *job) {
+    struct flight *flight = job;
+    launch(flight);
+    finish(flight);
+    flight->results = alloc_copy(flight->results, flight->result_count, sizeof *flight->results);
+}
+
+// Rank 0 has the last layers, so a step that has ended there has ended on every stage.
+static void deliver_stage(void *job) {
+    struct flight *flight = job;
+    struct shell *shell = flight->shell;
+    if (!shell->engine.follows) {
+        scheduler_step_done(shell->scheduler, flight->results, flight->duration_ns, clock_now_ns());
+        shell_wake(shell);
+    }
+    free((void *)flight->results);
+    free(flight);
+}
+
+void steps_run_stage(struct shell *shell, struct plan *plan) {
+    struct flight flight = {.shell = shell, .plan = plan};
+    courier_send(shell->steps->courier, run_stage, deliver_stage,
+                 alloc_copy(&flight, 1, sizeof flight));
+    expect_tallies(shell->steps);
+}
+
 static void send_plan(void *context, struct plan *plan) {
     struct shell *shell = context;
     struct steps *steps = shell->steps;
@@ -124,10 +160,7 @@ static void send_plan(void *context, struct plan *plan) {
     if (shell->engine.device->kind == DEVICE_CPU) {
         await_all(steps); // The launch does the work.
     }
-    if (steps->tallies_due == 0) {
-        evtimer_add(steps->tally_timer, &(struct timeval){.tv_usec = TALLY_US});
-    }
-    steps->tallies_due = 1 + TALLIES_AFTER_STEP; // One may be under way.
+    expect_tallies(steps);
 }
 
 void steps_open(struct shell *shell) {
@@ -136,11 +169,11 @@ void steps_open(struct shell *shell) {
     shell->steps->tally_timer = evtimer_new(shell->base, on_tally_timer, shell);
     const struct engine *engine = &shell->engine;
     shell->lockstep = lockstep_create(&(struct lockstep_config){
-        .size = engine->config.split.ranks,
-        .rank = engine->config.split.rank,
+        .size = group_size(shell->group),
+        .rank = group_rank(shell->group),
         .depth = EXECUTOR_DEPTH,
         .most_tokens = engine->step_tokens,
-        .tell = ranks_tell,
+        .tell = engine->stage_count > 1 ? pipeline_tell : ranks_tell,
         .launch = send_plan,
         .context = shell,
     });

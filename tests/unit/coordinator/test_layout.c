@@ -32,8 +32,9 @@ static void pools_fit_the_devices(void **state) {
         {&one, 51e9, {2, 2}, {-1, -1}, {0, 1}},   {&laptop, 1e7, {3, 3}, {-1, -1}, {1, 1}},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        struct layout layout = {{cases[i].given[0], cases[i].ranks[0], cases[i].weight_bytes},
-                                {cases[i].given[1], cases[i].ranks[1], cases[i].weight_bytes}};
+        struct layout layout = {
+            {cases[i].given[0], cases[i].ranks[0], cases[i].weight_bytes, false},
+            {cases[i].given[1], cases[i].ranks[1], cases[i].weight_bytes, false}};
         struct error error;
         assert_int_equal(layout_fit(&layout, cases[i].devices, 0.9, &error), STATUS_OK);
         assert_int_equal(layout.prefill.replicas, cases[i].fitted[0]);
@@ -41,16 +42,29 @@ static void pools_fit_the_devices(void **state) {
     }
 }
 
+static void a_pipeline_that_is_asked_for_is_started(void **state) {
+    (void)state;
+    const int32_t stages_and_decoders[][2] = {{4, 4}, {7, 1}, {8, 1}};
+    for (size_t i = 0; i < COUNT_OF(stages_and_decoders); i++) {
+        struct layout layout = {{-1, stages_and_decoders[i][0], 30e9, true}, {-1, 1, WHOLE, false}};
+        struct error error;
+        assert_int_equal(layout_fit(&layout, &eight, 0.9, &error), STATUS_OK);
+        assert_int_equal(layout.prefill.replicas, 1);
+        assert_int_equal(layout.decode.replicas, stages_and_decoders[i][1]);
+    }
+}
+
 static void two_copies_that_cannot_fit_are_refused(void **state) {
     (void)state;
     struct error error;
-    assert_int_equal(layout_fit(&(struct layout){{1, 1, WHOLE}, {1, 1, WHOLE}}, &one, 0.9, &error),
-                     STATUS_RESOURCE_EXHAUSTED);
+    assert_int_equal(
+        layout_fit(&(struct layout){{1, 1, WHOLE, false}, {1, 1, WHOLE, false}}, &one, 0.9, &error),
+        STATUS_RESOURCE_EXHAUSTED);
 }
 
 static void only_workers_on_one_gpu_share_it(void **state) {
     (void)state;
-    const struct layout layout = {{1, 1, 30e9}, {2, 1, 30e9}};
+    const struct layout layout = {{1, 1, 30e9, false}, {2, 1, 30e9, false}};
     for (int32_t worker = 0; worker < 3; worker++) {
         assert_int_equal(layout_device(&two, worker), worker == 1);
         assert_int_equal(layout_sharers(&layout, &two, worker), worker == 1 ? 1 : 2);
@@ -60,6 +74,7 @@ static void only_workers_on_one_gpu_share_it(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(pools_fit_the_devices),
+        cmocka_unit_test(a_pipeline_that_is_asked_for_is_started),
         cmocka_unit_test(two_copies_that_cannot_fit_are_refused),
         cmocka_unit_test(only_workers_on_one_gpu_share_it),
     };

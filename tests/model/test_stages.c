@@ -1,0 +1,65 @@
+#include "tests/ops/check.h"
+#include "worker/model/stages.h"
+
+enum {
+    LAYERS = 27,
+    MLA_LAYERS = 7,
+    MILLION = 1 << 20,
+};
+
+static struct model_config published(void) {
+    static const char mixers[] = "KKKMKKKMKKKMKKKMKKKMKKKMKKM";
+    struct model_config config = {
+        .hidden = 2304,
+        .kda_heads = 32,
+        .mla_heads = 32,
+        .dense_width = 9216,
+        .moe = {.experts = 256, .shared_experts = 1, .experts_per_token = 8, .width = 1024},
+        .layer_count = LAYERS,
+    };
+    for (int32_t i = 0; i < LAYERS; i++) {
+        config.layers[i] = (struct layer_config){mixers[i] == 'M' ? MIXER_MLA : MIXER_KDA,
+                                                 i == 0 ? FFN_DENSE : FFN_MOE};
+    }
+    return config;
+}
+
+static void runs_tile_the_layers_and_spread_a_long_prompt_s_attention(void **state) {
+    (void)state;
+    struct model_config config = published();
+    for (int32_t stages = 1; stages <= LAYERS; stages++) {
+        struct layer_run runs[LAYERS];
+        struct error error;
+        assert_int_equal(stages_balance(&config, stages, MILLION, runs, &error), STATUS_OK);
+        int32_t next = 0;
+        for (int32_t stage = 0; stage < stages; stage++) {
+            assert_int_equal(runs[stage].first, next);
+            assert_true(runs[stage].count > 0);
+            int32_t attending = 0;
+            for (; next < runs[stage].first + runs[stage].count; next++) {
+                attending += config.layers[next].mixer == MIXER_MLA;
+            }
+            assert_true(attending <= CEIL_DIV(MLA_LAYERS, stages));
+        }
+        assert_int_equal(next, LAYERS);
+    }
+}
+
+static void the_cut_follows_the_prompt_s_length(void **state) {
+    (void)state;
+    struct model_config config = published();
+    struct layer_run runs[2];
+    struct error error;
+    stages_balance(&config, 2, MILLION, runs, &error);
+    assert_int_equal(runs[0].count, 15); // The most that leaves the fourth MLA layer out.
+    stages_balance(&config, 2, 256, runs, &error);
+    assert_int_equal(runs[0].count, 13);
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(runs_tile_the_layers_and_spread_a_long_prompt_s_attention),
+        cmocka_unit_test(the_cut_follows_the_prompt_s_length),
+    };
+    return CHECK_RUN(tests, argc, argv);
+}
