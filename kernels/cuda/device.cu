@@ -3,7 +3,10 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstring>
+#include <sys/mman.h>
 #include <thread>
+#include <vector>
 
 extern "C" {
 #include "common/clock.h"
@@ -12,6 +15,7 @@ extern "C" {
 
 // A sleeping wait wakes tens of microseconds late, so short waits poll instead.
 constexpr int64_t POLL_NS = 5 * NS_PER_MS;
+constexpr size_t LARGE_PAGE_BYTES = 2 << 20;
 
 struct fence {
     cudaEvent_t event;
@@ -66,15 +70,41 @@ static void release(struct device *device, void *memory) {
     cudaFree(memory);
 }
 
+// Most of pinning is page faults, which cudaMallocHost takes one small page at a time.
+static void touch_pages(char *memory, size_t bytes) {
+    constexpr size_t THREADS = 8;
+    size_t share = ROUND_UP(CEIL_DIV(bytes, THREADS), LARGE_PAGE_BYTES);
+    madvise(memory, bytes, MADV_HUGEPAGE);
+    std::vector<std::thread> threads;
+    for (size_t start = 0; start < bytes; start += share) {
+        threads.emplace_back(memset, memory + start, 0, std::min(share, bytes - start));
+    }
+    for (std::thread &thread : threads) {
+        thread.join();
+    }
+}
+
 static void *alloc_pinned(struct device *device, size_t bytes) {
     bind_thread(device);
-    void *memory = nullptr;
-    return cudaMallocHost(&memory, std::max<size_t>(bytes, 1)) == cudaSuccess ? memory : nullptr;
+    bytes = ROUND_UP(std::max<size_t>(bytes, 1), LARGE_PAGE_BYTES);
+    char *memory = static_cast<char *>(aligned_alloc(LARGE_PAGE_BYTES, bytes));
+    if (memory == nullptr) {
+        return nullptr;
+    }
+    touch_pages(memory, bytes);
+    if (cudaHostRegister(memory, bytes, cudaHostRegisterDefault) != cudaSuccess) {
+        free(memory);
+        return nullptr;
+    }
+    return memory;
 }
 
 static void release_pinned(struct device *device, void *memory) {
-    bind_thread(device);
-    cudaFreeHost(memory);
+    if (memory != nullptr) {
+        bind_thread(device);
+        cudaHostUnregister(memory);
+        free(memory);
+    }
 }
 
 static void copy(struct queue *queue, void *to, const void *from, size_t bytes) {
@@ -120,7 +150,6 @@ static void open_scratch(struct queue *queue, const struct op_limits *limits) {
         cuda_experts_scratch_bytes(limits),
     });
     // Small allocations are aligned to less than SCRATCH_ALIGNMENT.
-    constexpr size_t LARGE_PAGE_BYTES = 2 << 20;
     queue_check(queue,
                 cudaMalloc(&queue->scratch, ROUND_UP(queue->scratch_bytes, LARGE_PAGE_BYTES)),
                 "allocating scratch memory");
