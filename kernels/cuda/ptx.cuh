@@ -35,14 +35,6 @@ DEVICE_INLINE float warp_sum(float value) {
     return value;
 }
 
-DEVICE_INLINE float warp_max(float value) {
-#pragma unroll
-    for (int distance = WARP / 2; distance > 0; distance /= 2) {
-        value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, distance));
-    }
-    return value;
-}
-
 DEVICE_INLINE uint32_t pack_bf16(float low, float high) {
     uint32_t pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -107,22 +99,6 @@ DEVICE_INLINE void bulk_load(uint32_t to, const void *from, uint32_t bytes, uint
 
 DEVICE_INLINE void bulk_prefetch(const void *from, uint32_t bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
-DEVICE_INLINE void tile_load(uint32_t to, const CUtensorMap *map, int x, int y, uint32_t barrier,
-                             uint64_t policy = EVICT_NORMAL) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-                 "l"(map), "r"(x), "r"(y), "r"(barrier), "l"(policy)
-                 : "memory");
-}
-
-DEVICE_INLINE void tile_load_3d(uint32_t to, const CUtensorMap *map, int x, int y, int z,
-                                uint32_t barrier, uint64_t policy = EVICT_NORMAL) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-                 "l"(map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy)
-                 : "memory");
 }
 
 // Warp-wide tensor-core products.
