@@ -26,8 +26,7 @@ static const char *type_name(const struct scenario *scenario) {
 }
 
 static void print_fits(const struct scenario *scenario) {
-    int32_t most = MIN(scenario->gpus, MAX(scenario->replica.config->moe.experts, 1));
-    most = MIN(most, FORECAST_MOST_RANKS);
+    int32_t most = forecast_most_ranks(scenario);
     for (int32_t ranks = 1; ranks <= most; ranks = ranks < most ? MIN(2 * ranks, most) : most + 1) {
         struct fit fit = forecast_fit(scenario, ranks);
         printf("  %-7s %5d %7.1f GB", type_name(scenario), ranks, fit.weight_bytes / BYTES_PER_GB);
@@ -45,7 +44,9 @@ static void print_pools(const struct forecast *forecast) {
     if (forecast->decode.ranks > 1) {
         printf(" --expert-parallel %d", forecast->decode.ranks);
     }
-    if (forecast->prefill.ranks != forecast->decode.ranks) {
+    if (forecast->prefill.stages > 0) {
+        printf(" --prefill-stages %d", forecast->prefill.stages);
+    } else if (forecast->prefill.ranks != forecast->decode.ranks) {
         printf(" --prefill-expert-parallel %d", forecast->prefill.ranks);
     }
 }

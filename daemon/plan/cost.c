@@ -93,8 +93,9 @@ double cost_moe_s(const struct replica *replica, struct step_work work) {
            hypot(reading_s, product_s(weights, tokens * picks));
 }
 
+// For one token in one MoE layer, there and back.
 // In decode a token goes to every rank, and in prefill to those that hold one of its experts.
-double cost_exchange_bytes(const struct replica *replica, struct step_work work) {
+static double exchange_bytes(const struct replica *replica, struct step_work work) {
     const struct model_config *config = replica->config;
     double missed =
         work.row_tokens <= 1 ? 0 : pow(1 - 1.0 / replica->ranks, config->moe.experts_per_token);
@@ -108,7 +109,7 @@ static double exchange_s(const struct replica *replica, struct step_work work) {
     if (replica->ranks == 1) {
         return 0;
     }
-    double bytes = work.rows * work.row_tokens * cost_exchange_bytes(replica, work);
+    double bytes = work.rows * work.row_tokens * exchange_bytes(replica, work);
     return (work.row_tokens <= 1 ? 2 : 3) * EXCHANGE_START_S + bytes / replica->link_bytes_per_s;
 }
 
@@ -124,7 +125,8 @@ static double mixer_s(const struct replica *replica, enum mixer_kind kind, struc
            dense_s(replica, expansion_weights(config), 1) + cost_mla_s(replica, work);
 }
 
-double cost_step_s(const struct replica *replica, struct step_work work) {
+static double layers_s(const struct replica *replica, struct layer_run layers,
+                       struct step_work work) {
     const struct model_config *config = replica->config;
     double mixers_s[] = {[MIXER_KDA] = mixer_s(replica, MIXER_KDA, work),
                          [MIXER_MLA] = mixer_s(replica, MIXER_MLA, work)};
@@ -134,28 +136,57 @@ double cost_step_s(const struct replica *replica, struct step_work work) {
         [FFN_MOE] =
             config->moe.experts == 0 ? 0 : cost_moe_s(replica, work) + exchange_s(replica, work),
     };
-    double total_s = dense_s(replica, (double)config->vocab * config->hidden, work.rows);
-    for (int32_t i = 0; i < config->layer_count; i++) {
+    int32_t end = layers.first + layers.count;
+    double total_s = end < config->layer_count
+                         ? 0
+                         : dense_s(replica, (double)config->vocab * config->hidden, work.rows);
+    for (int32_t i = layers.first; i < end; i++) {
         total_s +=
             LAYER_START_S + mixers_s[config->layers[i].mixer] + ffns_s[config->layers[i].ffn];
     }
     return total_s * STEP_FACTOR;
 }
 
-struct step_work cost_chunk(const struct replica *replica, struct step_work work, double budget_s) {
+static struct prefill_cost pass_cost(const struct replica *replica, struct step_work work) {
+    if (replica->stages == 0) {
+        double whole_s = layers_s(replica, model_config_held_layers(replica->config), work);
+        return (struct prefill_cost){whole_s, whole_s};
+    }
+    double residual_bytes = work.rows * work.row_tokens * replica->config->hidden * sizeof(float);
+    double relay_s = EXCHANGE_START_S + residual_bytes / replica->link_bytes_per_s;
+    struct prefill_cost cost = {.latency_s = (replica->stages - 1) * relay_s};
+    for (int32_t i = 0; i < replica->stages; i++) {
+        double stage_s = layers_s(replica, replica->stage_layers[i], work);
+        int32_t neighbours = (i > 0) + (i < replica->stages - 1);
+        cost.busy_s = fmax(cost.busy_s, stage_s + neighbours * relay_s);
+        cost.latency_s += stage_s;
+    }
+    return cost;
+}
+
+double cost_step_s(const struct replica *replica, struct step_work work) {
+    return pass_cost(replica, work).busy_s;
+}
+
+static struct step_work next_chunk(const struct replica *replica, struct step_work work,
+                                   double budget_s) {
     work.row_tokens = fmin(work.row_tokens, SIZING_GPU_CHUNK_TOKENS);
     double affordable = floor(work.row_tokens * budget_s / cost_step_s(replica, work));
     work.row_tokens = fmin(work.row_tokens, fmax(affordable, LEAST_CHUNK_TOKENS));
     return work;
 }
 
-double cost_prefill_s(const struct replica *replica, struct step_work work, double budget_s) {
-    double total_s = 0;
+struct prefill_cost cost_prefill(const struct replica *replica, struct step_work work,
+                                 double budget_s) {
+    double busy_s = 0;
+    double filling_s = 0; // What a step spends outside the slowest stage.
     while (work.row_tokens > 0) {
-        struct step_work chunk = cost_chunk(replica, work, budget_s);
-        total_s += cost_step_s(replica, chunk);
+        struct step_work chunk = next_chunk(replica, work, budget_s);
+        struct prefill_cost pass = pass_cost(replica, chunk);
+        busy_s += pass.busy_s;
+        filling_s = fmax(filling_s, pass.latency_s - pass.busy_s);
         work.depth += chunk.row_tokens;
         work.row_tokens -= chunk.row_tokens;
     }
-    return total_s;
+    return (struct prefill_cost){busy_s, busy_s + filling_s};
 }

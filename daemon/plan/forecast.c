@@ -4,6 +4,7 @@
 
 #include "common/arith.h"
 #include "worker/model/sizing.h"
+#include "worker/model/stages.h"
 #include "worker/model/weights.h"
 
 static const double WORKING_BYTES = 2.9e9; // Measured, with the published model.
@@ -17,31 +18,32 @@ enum {
     BISECTIONS = 30,
 };
 
-// The last rank holds the most experts.
-static double weight_bytes(const struct replica *replica, int32_t ranks) {
-    struct model_config config = *replica->config;
-    config.split = (struct expert_split){.ranks = ranks, .rank = ranks - 1};
-    struct weights_options options = {.synthetic = true, .fp8_experts = replica->fp8_experts};
+static double weight_bytes(const struct model_config *config, bool fp8_experts) {
+    struct weights_options options = {.synthetic = true, .fp8_experts = fp8_experts};
     uint64_t bytes = 0;
     struct error unused; // No file is read.
-    weights_measure(&config, options, &bytes, &unused);
+    weights_measure(config, options, &bytes, &unused);
     return (double)bytes;
 }
 
-struct fit forecast_fit(const struct scenario *scenario, int32_t ranks) {
+// For the worker that holds `part` of the model.
+static struct fit fit_part(const struct scenario *scenario, const struct model_config *part) {
     const struct replica *replica = &scenario->replica;
+    int32_t ranks = part->split.ranks;
+    struct state_layout layout;
+    state_layout_init(&layout, part, 0);
     // A group has room for a step's tokens to and from every rank.
     double parcels = ranks > 1 ? 2.0 * ranks : 0;
     double parcel_bytes = (double)(SIZING_GPU_CHUNK_TOKENS + SIZING_GPU_LANES) *
                           replica->config->hidden * sizeof(bf16);
-    struct fit fit = {.weight_bytes = weight_bytes(replica, ranks)};
+    struct fit fit = {.weight_bytes = weight_bytes(part, replica->fp8_experts)};
     fit.cache_bytes = fmax(replica->gpu.memory_bytes * scenario->memory_share - fit.weight_bytes -
                                WORKING_BYTES - SIZING_UNCOUNTED_BYTES - parcels * parcel_bytes,
                            0);
     struct capacity capacity = {.lanes = SIZING_GPU_LANES,
                                 .context_tokens = replica->config->context_tokens};
     struct error too_small;
-    if (sizing_device(replica->layout, (uint64_t)fit.cache_bytes, false, &capacity, &too_small) ==
+    if (sizing_device(&layout, (uint64_t)fit.cache_bytes, false, &capacity, &too_small) ==
         STATUS_OK) {
         int32_t tokens = scenario->prompt_tokens + scenario->output_tokens;
         int32_t sequences = capacity.size.pages / CEIL_DIV(tokens, PAGE_TOKENS);
@@ -49,6 +51,13 @@ struct fit forecast_fit(const struct scenario *scenario, int32_t ranks) {
         fit.sequences = tokens <= fit.context_tokens ? MIN(sequences, capacity.lanes) : 0;
     }
     return fit;
+}
+
+// The last rank holds the most experts.
+struct fit forecast_fit(const struct scenario *scenario, int32_t ranks) {
+    struct model_config part = *scenario->replica.config;
+    part.split = (struct expert_split){.ranks = ranks, .rank = ranks - 1};
+    return fit_part(scenario, &part);
 }
 
 // A kind of replica, and what it takes for the workload's prompts.
@@ -68,20 +77,50 @@ static double prompt_s(const struct scenario *scenario, const struct replica *re
                        double busy_ranks, double waiting, double budget_s) {
     double rows = prompts_in_step(scenario, waiting);
     struct step_work work = {busy_ranks, rows, scenario->prompt_tokens, 0};
-    return cost_prefill_s(replica, work, budget_s) / (busy_ranks * rows);
+    return cost_prefill(replica, work, budget_s).busy_s / (busy_ranks * rows);
 }
 
-static struct kind describe(const struct scenario *scenario, int32_t ranks) {
+static void time_prompts(const struct scenario *scenario, struct kind *kind) {
+    if (kind->sequences == 0) {
+        return;
+    }
+    const struct replica *replica = &kind->replica;
+    double waiting = fmin((double)scenario->concurrency / scenario->gpus, kind->sequences);
+    struct step_work one = {1, 1, scenario->prompt_tokens, 0};
+    kind->lone_prompt_s = cost_prefill(replica, one, LONE_STEP_S).latency_s;
+    kind->busy_prompt_s = prompt_s(scenario, replica, MIN(replica->ranks, scenario->concurrency),
+                                   waiting, LONE_STEP_S);
+}
+
+static struct kind describe_group(const struct scenario *scenario, int32_t ranks) {
     struct kind kind = {.replica = scenario->replica,
                         .sequences = forecast_fit(scenario, ranks).sequences};
     kind.replica.ranks = ranks;
-    if (kind.sequences > 0) {
-        double waiting = fmin((double)scenario->concurrency / scenario->gpus, kind.sequences);
-        kind.lone_prompt_s = prompt_s(scenario, &kind.replica, 1, 1, LONE_STEP_S);
-        kind.busy_prompt_s = prompt_s(scenario, &kind.replica, MIN(ranks, scenario->concurrency),
-                                      waiting, LONE_STEP_S);
-    }
+    time_prompts(scenario, &kind);
     return kind;
+}
+
+static struct kind describe_pipeline(const struct scenario *scenario, int32_t stages) {
+    struct kind kind = {.replica = scenario->replica};
+    struct model_config part = *scenario->replica.config;
+    struct error too_many;
+    if (stages_balance(&part, stages, part.context_tokens, kind.replica.stage_layers, &too_many) !=
+        STATUS_OK) {
+        return kind;
+    }
+    kind.replica.stages = stages;
+    kind.sequences = INT32_MAX;
+    for (int32_t i = 0; i < stages; i++) {
+        part.stage = kind.replica.stage_layers[i];
+        struct fit fit = fit_part(scenario, &part);
+        kind.sequences = MIN(kind.sequences, fit.sequences);
+    }
+    time_prompts(scenario, &kind);
+    return kind;
+}
+
+static int32_t workers_of(const struct kind *kind) {
+    return MAX(kind->replica.ranks, kind->replica.stages);
 }
 
 // For a replica that runs `sequences` over all its ranks, halfway through their answers.
@@ -107,8 +146,8 @@ static struct forecast one_pool(const struct scenario *scenario, const struct ki
     double sequences = fmin(scenario->concurrency / busy_replicas, kind->sequences * ranks);
     double busy_ranks = fmin(sequences, ranks);
     double rows = sequences / busy_ranks;
-    struct forecast forecast = {.prefill = {0, ranks},
-                                .decode = {replicas, ranks},
+    struct forecast forecast = {.prefill = {0, ranks, 0},
+                                .decode = {replicas, ranks, 0},
                                 .first_token_s = kind->lone_prompt_s,
                                 .step_s = decode_s(scenario, kind, sequences)};
     forecast.pause_s = forecast.step_s;
@@ -133,15 +172,15 @@ static double transfer_s(const struct replica *replica, int32_t tokens) {
 // The decode pool fills until the clients, the prefill pool or the links can feed it no faster.
 static struct forecast two_pools(const struct scenario *scenario, const struct kind *reader,
                                  int32_t readers, const struct kind *writer, int32_t writers) {
-    struct forecast forecast = {.prefill = {readers, reader->replica.ranks},
-                                .decode = {writers, writer->replica.ranks},
+    struct forecast forecast = {.prefill = {readers, reader->replica.ranks, reader->replica.stages},
+                                .decode = {writers, writer->replica.ranks, 0},
                                 .first_token_s = reader->lone_prompt_s};
     // All but the last chunk's pages move during the prefill, if the link keeps up.
     double whole_s = transfer_s(&scenario->replica, scenario->prompt_tokens);
     double hand_off_s =
         fmax(transfer_s(&scenario->replica, MIN(scenario->prompt_tokens, SIZING_GPU_CHUNK_TOKENS)),
              whole_s - reader->lone_prompt_s);
-    double links = MIN(readers * reader->replica.ranks, writers * writer->replica.ranks);
+    double links = MIN(readers * workers_of(reader), writers * writer->replica.ranks);
     double most_per_s = fmin(readers / reader->busy_prompt_s, links / whole_s);
     // A request holds its place in the decode pool from before its prefill.
     double most_requests =
@@ -177,39 +216,61 @@ static void try_splits(const struct scenario *scenario, const struct kind *reade
         scenario->prompt_tokens <= LOCAL_PROMPT_TOKENS || scenario->output_tokens == 1) {
         return;
     }
-    int32_t ranks = reader->replica.ranks;
-    for (int32_t readers = 1; readers * ranks + writer->replica.ranks <= scenario->gpus;
-         readers++) {
-        int32_t writers = (scenario->gpus - readers * ranks) / writer->replica.ranks;
+    int32_t each = workers_of(reader);
+    for (int32_t readers = 1; readers * each + workers_of(writer) <= scenario->gpus; readers++) {
+        int32_t writers = (scenario->gpus - readers * each) / workers_of(writer);
         keep_better(best, two_pools(scenario, reader, readers, writer, writers));
     }
 }
 
-static void try_groups(const struct scenario *scenario, const struct kind *lone,
+int32_t forecast_most_ranks(const struct scenario *scenario) {
+    int32_t experts = MAX(scenario->replica.config->moe.experts, 1);
+    return MIN(MIN(scenario->gpus, COST_MOST_WORKERS), experts);
+}
+
+// A lone worker if one will do.
+static struct kind smallest_that_fits(const struct scenario *scenario) {
+    struct kind kind = describe_group(scenario, 1);
+    for (int32_t ranks = 2; kind.sequences == 0 && ranks <= forecast_most_ranks(scenario);
+         ranks++) {
+        kind = describe_group(scenario, ranks);
+    }
+    return kind;
+}
+
+// The prefill pool gets the smallest groups, since exchanges cost it most.
+static void try_groups(const struct scenario *scenario, const struct kind *smallest,
                        struct forecast *best) {
-    int32_t most = MIN(scenario->gpus, scenario->replica.config->moe.experts);
-    struct kind smallest = *lone; // That fits, for the prefill pool: exchanges cost it most.
-    for (int32_t ranks = 2; ranks <= MIN(most, FORECAST_MOST_RANKS); ranks++) {
-        struct kind group = describe(scenario, ranks);
-        if (smallest.sequences == 0) {
-            smallest = group;
-        }
+    for (int32_t ranks = 2; ranks <= forecast_most_ranks(scenario); ranks++) {
+        struct kind group = describe_group(scenario, ranks);
         if (group.sequences > 0) {
             keep_better(best, one_pool(scenario, &group));
-            try_splits(scenario, &smallest, &group, best);
+            try_splits(scenario, smallest, &group, best);
         }
+    }
+}
+
+static void try_pipelines(const struct scenario *scenario, const struct kind *writer,
+                          struct forecast *best) {
+    int32_t most = MIN(scenario->gpus - workers_of(writer), COST_MOST_WORKERS);
+    for (int32_t stages = 2; stages <= most; stages++) {
+        struct kind pipeline = describe_pipeline(scenario, stages);
+        try_splits(scenario, &pipeline, writer, best);
     }
 }
 
 struct forecast forecast_best(const struct scenario *scenario, enum family family) {
     struct forecast best = {0};
-    struct kind lone = describe(scenario, 1);
+    struct kind smallest = smallest_that_fits(scenario);
+    bool lone_fits = smallest.sequences > 0 && smallest.replica.ranks == 1;
     if (family == FAMILY_GROUPS) {
-        try_groups(scenario, &lone, &best);
-    } else if (family == FAMILY_SPLIT) {
-        try_splits(scenario, &lone, &lone, &best);
-    } else if (lone.sequences > 0) {
-        best = one_pool(scenario, &lone);
+        try_groups(scenario, &smallest, &best);
+    } else if (family == FAMILY_STAGES) {
+        try_pipelines(scenario, &smallest, &best);
+    } else if (family == FAMILY_SPLIT && lone_fits) {
+        try_splits(scenario, &smallest, &smallest, &best);
+    } else if (lone_fits) {
+        best = one_pool(scenario, &smallest);
     }
     if (best.tokens_per_s > 0) {
         best.request_s =

@@ -3,10 +3,6 @@
 
 #include "daemon/plan/cost.h"
 
-enum {
-    FORECAST_MOST_RANKS = 8
-};
-
 struct scenario {
     struct replica replica; // Of one rank.
     int32_t gpus;
@@ -24,11 +20,15 @@ struct fit {
     int32_t sequences;      // Of the workload's length, at once.
 };
 
+// The largest group that is considered.
+int32_t forecast_most_ranks(const struct scenario *scenario);
+
 struct fit forecast_fit(const struct scenario *scenario, int32_t ranks);
 
 enum family {
     FAMILY_REPLICAS, // Lone workers that do both jobs.
     FAMILY_SPLIT,    // Lone workers in two pools.
+    FAMILY_STAGES,   // Pipelines in the prefill pool.
     FAMILY_GROUPS,   // Expert-parallel groups, in one pool or two.
     FAMILY_COUNT,
 };
@@ -36,6 +36,7 @@ enum family {
 struct pool_shape {
     int32_t replicas;
     int32_t ranks;
+    int32_t stages; // 0 if they are no pipelines.
 };
 
 struct forecast {

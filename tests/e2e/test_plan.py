@@ -53,6 +53,11 @@ def test_says_when_replicas_beat_groups(build, published):
     assert 1 < int(re.search(r"expert parallelism below about (\d+)", fast.stdout)[1]) <= 200
 
 
+def test_one_long_prompt_gets_a_pipeline(build, published):
+    result = plan(build, published, "--gpus=3", "--prompt-tokens=1000k", "--concurrency=1")
+    assert advice(result)[0] == "--prefill 1 --decode 1 --prefill-stages 2"
+
+
 @pytest.mark.parametrize("layers", ["KK", "MM", "K"])
 @pytest.mark.parametrize("tokens", [1, 600])
 def test_models_that_lack_a_kind_of_layer(build, tmp_path, layers, tokens):

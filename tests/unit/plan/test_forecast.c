@@ -39,7 +39,11 @@ static int set_up(void **state) {
 
 static struct scenario h200s(int32_t gpus, int32_t prompt_tokens, int32_t output_tokens,
                              int32_t concurrency) {
-    struct replica replica = {&config, &layout, cost_h200, 50e9, false, 1};
+    struct replica replica = {.config = &config,
+                              .layout = &layout,
+                              .gpu = cost_h200,
+                              .link_bytes_per_s = 50e9,
+                              .ranks = 1};
     return (struct scenario){replica, gpus, 0.9, prompt_tokens, output_tokens, concurrency};
 }
 
@@ -183,13 +187,27 @@ static void a_split_follows_the_work_and_spares_decoding_its_pauses(void **state
                 hand_off_s, 0.01);
 }
 
+// Seven stages have an MLA layer each, so they can be no more than seven times as fast.
+static void stages_speed_up_only_long_prompts(void **state) {
+    (void)state;
+    struct scenario scenario = h200s(8, MILLION - K, K, 1);
+    double lone_s = forecast_best(&scenario, FAMILY_REPLICAS).first_token_s;
+    struct forecast staged = forecast_best(&scenario, FAMILY_STAGES);
+    assert_int_equal(staged.prefill.stages, 7);
+    assert_true(staged.first_token_s > lone_s / 7 && staged.first_token_s < lone_s / 6);
+
+    scenario.prompt_tokens = 4 * K; // One chunk.
+    assert_true(forecast_best(&scenario, FAMILY_STAGES).first_token_s >
+                forecast_best(&scenario, FAMILY_REPLICAS).first_token_s);
+}
+
 static void no_layout_has_more_workers_than_gpus(void **state) {
     (void)state;
     for (int32_t gpus = 1; gpus <= 11; gpus += 2) {
         struct scenario scenario = h200s(gpus, 8 * K, 256, 40 * gpus);
         for (int family = 0; family < FAMILY_COUNT; family++) {
             struct forecast best = forecast_best(&scenario, family);
-            assert_in_range(best.prefill.replicas * best.prefill.ranks +
+            assert_in_range(best.prefill.replicas * MAX(best.prefill.ranks, best.prefill.stages) +
                                 best.decode.replicas * best.decode.ranks,
                             gpus > 1 || family == FAMILY_REPLICAS, gpus);
         }
@@ -206,6 +224,7 @@ int main(void) {
         cmocka_unit_test(requests_that_do_not_fit_wait),
         cmocka_unit_test(groups_win_only_with_batches_and_a_fast_link),
         cmocka_unit_test(a_split_follows_the_work_and_spares_decoding_its_pauses),
+        cmocka_unit_test(stages_speed_up_only_long_prompts),
         cmocka_unit_test(no_layout_has_more_workers_than_gpus),
     };
     return cmocka_run_group_tests(tests, set_up, NULL);
