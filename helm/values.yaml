@@ -54,9 +54,9 @@ coordinator:
 
 prefill:
   replicas: 1 # With 0, the decode workers do both jobs.
-  # Above 1, each replica is a group of so many pods that split the routed experts. Groups need
-  # LeaderWorkerSet in the cluster.
-  expertParallel: 1
+  # With one of these above 1, each replica is a group of so many pods, and needs LeaderWorkerSet.
+  expertParallel: 1 # They split the routed experts.
+  stages: 1 # They split the layers, as a pipeline.
   resources:
     requests: { cpu: "4", memory: 24Gi }
   sharedMemory: 1Gi

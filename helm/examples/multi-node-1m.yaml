@@ -1,4 +1,4 @@
-# Million-token contexts on H200s across nodes. A prefill worker holds the whole model. Decode workers
+# Million-token contexts on H200s across nodes. Four stages share each prompt, and decode workers
 # split the experts in fours, which leaves most of their memory to contexts. Needs LeaderWorkerSet.
 model:
   maxModelLen: 1048576
@@ -11,9 +11,10 @@ coordinator:
   resources:
     requests: { cpu: "4", memory: 8Gi }
 prefill:
-  replicas: 8
+  replicas: 2
+  stages: 4
   nodeSelector: { nvidia.com/gpu.product: NVIDIA-H200 }
-  autoscaling: { enabled: true, maxReplicas: 16, target: "30" }
+  autoscaling: { enabled: true, maxReplicas: 4, target: "30" }
 decode:
   replicas: 2
   expertParallel: 4

@@ -27,7 +27,7 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 
 {{/* These two take a pool's values. */}}
 {{- define "deltad.groupSize" -}}
-{{ int .expertParallel }}
+{{ max .expertParallel (.stages | default 1) }}
 {{- end }}
 
 {{- define "deltad.isGrouped" -}}

@@ -47,6 +47,8 @@ spec:
         {{- end }}
         {{- if gt (int $pool.expertParallel) 1 }}
         - --expert-parallel={{ int $pool.expertParallel }}
+        {{- else if gt (int $pool.stages) 1 }}
+        - --prefill-stages={{ int $pool.stages }}
         {{- end }}
         {{- if include "deltad.isGrouped" $pool }}
         - --group-leader=$(LWS_LEADER_ADDRESS):50053

@@ -29,6 +29,9 @@
 {{- if eq (int .Values.service.httpPort) (int .Values.service.grpcPort) }}
 {{- fail "service.httpPort and service.grpcPort must differ" }}
 {{- end }}
+{{- if and (gt (int .Values.prefill.stages) 1) (gt (int .Values.prefill.expertParallel) 1) }}
+{{- fail "a group splits layers or experts: set prefill.stages or prefill.expertParallel, not both" }}
+{{- end }}
 {{- range $role := list "prefill" "decode" }}
 {{- $pool := get $.Values $role }}
 {{- if and (include "deltad.isGrouped" $pool) (gt (int $pool.replicas) 0) }}

@@ -39,7 +39,7 @@ def test_an_example_installs_and_upgrades_with_flags_that_the_programs_take(api,
 
 def test_a_group_is_scaled_whole_and_open_to_its_own_pool_alone(api):
     release = Release(api, "groups", "privileged")
-    release.apply(*example("multi-node-1m"))
+    release.apply(*example("multi-node-1m"), "--set=prefill.stages=1")
     [group] = release.get("leaderworkersets")
     [scaler] = release.get("hpa", "decode")
     target = {key: group[key] for key in ["apiVersion", "kind"]} | {
@@ -106,6 +106,8 @@ def test_the_key_to_saved_contexts_outlives_the_release(api):
         ("prefill.resources.limits.memory=4GB", "memory"),
         ("decode.expertParallel=0", "decode/expertParallel"),
         ("decode.expertParallel=2", "LeaderWorkerSet 0.6"),
+        ("decode.stages=2", "decode/stages"),
+        ("prefill.stages=2,prefill.expertParallel=2", "not both"),
         ("device=gpu", "device"),
         ("model.quantization=int4", "quantization"),
         ("model.path=models", "model/path"),

@@ -25,14 +25,14 @@ def add_certificate(release, folder):
 
 @pytest.fixture(scope="module", params=["http", "https"])
 def running(request, api, image_root, tmp_path_factory):
-    """With TLS, the decode replica is also a group of two."""
+    """With TLS, each replica is also a group of two."""
     folder = tmp_path_factory.mktemp("node")
     release = Release(api, f"pods-{request.param}", "restricted")
     values = [*example("cpu-demo"), "--set=savedContexts.create=true,monitoring.alerts=true"]
     if request.param == "https":
         add_certificate(release, folder)
         values += ["--set=tls.existingSecret=front,tls.serverName=deltad.test"]
-        values += ["--set=decode.expertParallel=2"]
+        values += ["--set=prefill.stages=2,decode.expertParallel=2"]
     release.apply(*values)
     pods = {"coordinator": release.pod("coordinator")}
     for role in ["prefill", "decode"]:
@@ -54,7 +54,7 @@ def running(request, api, image_root, tmp_path_factory):
 
         for name, container in containers.items():
             # One rank's signal drains its whole group.
-            has_left = name == "decode-0" and "decode-1" in containers
+            has_left = name.endswith("-0") and f"{name[:-2]}-1" in containers
             assert (container.wait() if has_left else container.terminate()) == 0, container.log
             assert all(json.loads(line) for line in container.log.splitlines())
 
