@@ -30,7 +30,7 @@ def test_two_ranks_answer_as_one_worker(launch, device, tmp_path):
     prompt = prompt_of(PROMPT_TOKENS)
     group = launch.serve(*FLAGS, "--expert-parallel=2", model=tmp_path)
     assert len(re.findall(r" 51\.\d+ GB of weights", group.log)) == 2
-    scores = group.generate(token_ids=prompt, max_tokens=0, prompt_logprobs=0).prompt_logprobs
+    scores = group.generate(token_ids=prompt, max_tokens=1, prompt_logprobs=0).prompt_logprobs
     print(f"{bytes_for_each_token(group, len(prompt), 0, 0):.0f} bytes for each prompt token")
     before = group.metric("deltad_exchange_bytes_total")
     answer = group.generate(token_ids=prompt[:1], max_tokens=ANSWER_TOKENS, logprobs=0, **GREEDY)
