@@ -8,7 +8,7 @@
 #include "tests/rig/split_case.h"
 
 enum {
-    MOST_TOKENS = 8192,
+    TOKENS = 8192,
     MOST_RANKS = 8,
     CALLS = 4,
 };
@@ -24,9 +24,7 @@ struct share {
 static void dispatch(struct rig *rig, void *context, int32_t index) {
     (void)index;
     const struct dispatch_args *args = &((const struct share *)context)->args;
-    if (args->packed) {
-        rig->device->fill(rig->queue, args->counts, 0, args->split.ranks * sizeof(int32_t));
-    }
+    rig->device->fill(rig->queue, args->counts, 0, args->split.ranks * sizeof(int32_t));
     rig->ops->dispatch(rig->queue, args);
 }
 
@@ -61,13 +59,13 @@ static void whole(struct rig *rig, void *context, int32_t index) {
     combine(rig, context, index);
 }
 
-static void measure(struct rig *rig, struct moe_args moe, int32_t ranks, int32_t tokens) {
-    struct row row = {.count = tokens};
+static void measure(struct rig *rig, struct moe_args moe, int32_t ranks) {
+    struct row row = {.count = TOKENS};
     int32_t no_page = 0;
     moe.batch = rig_batch(rig, &row, 1, 0, &no_page, 1);
-    moe.residual = rig_random_float(rig, 0, 0, RESIDUAL_SPREAD, (size_t)tokens * moe.hidden);
-    struct share share = {
-        .args = split_case_open(rig, &moe, (struct expert_split){ranks, 0}, tokens == MOST_TOKENS)};
+    moe.residual = rig_random_float(rig, 0, 0, RESIDUAL_SPREAD, (size_t)TOKENS * moe.hidden);
+    struct share share = {.args =
+                              split_case_open(rig, &moe, (struct expert_split){ranks, 0}, true)};
     const float *before = rig_read(rig, moe.residual, moe.hidden * sizeof(float));
     share.own_lines = split_case_run(rig, &share.args)[0];
     const float *after = rig_read(rig, moe.residual, moe.hidden * sizeof(float));
@@ -80,7 +78,7 @@ static void measure(struct rig *rig, struct moe_args moe, int32_t ranks, int32_t
         {"route_and_pack", dispatch}, {"copies", arrive}, {"all", whole}, {"combine", combine}};
     for (size_t i = 0; i < COUNT_OF(parts); i++) {
         char name[64];
-        snprintf(name, sizeof name, "experts_%d_of_%d_ranks_%s", tokens, ranks, parts[i].name);
+        snprintf(name, sizeof name, "experts_%d_of_%d_ranks_%s", TOKENS, ranks, parts[i].name);
         rig_report(rig, name, rig_time_ms(rig, parts[i].call, &share, CALLS), error,
                    MOE_ERROR_BOUND);
     }
@@ -88,7 +86,7 @@ static void measure(struct rig *rig, struct moe_args moe, int32_t ranks, int32_t
 
 int main(int argc, char **argv) {
     static const int32_t usual[] = {2, 4, MOST_RANKS};
-    struct op_limits limits = rig_full_limits(MOST_TOKENS);
+    struct op_limits limits = rig_full_limits(TOKENS);
     limits.expert_ranks = MOST_RANKS;
     struct rig *rig = rig_open(DEVICE_CUDA, limits);
     struct moe_args moe = {.hidden = limits.hidden,
@@ -98,8 +96,7 @@ int main(int argc, char **argv) {
     for (size_t i = 0; i < count; i++) {
         long given = argc > 1 ? strtol(argv[i + 1], NULL, 10) : usual[i];
         int32_t ranks = (int32_t)MIN(MAX(given, 2), MOST_RANKS);
-        measure(rig, moe, ranks, MOST_TOKENS);
-        measure(rig, moe, ranks, 64);
+        measure(rig, moe, ranks);
     }
     rig_close(rig);
     return 0;

@@ -22,6 +22,13 @@ def bytes_for_each_token(server, tokens: int, tokens_before: int, bytes_before: 
     return (server.metric("deltad_exchange_bytes_total") - bytes_before) / tokens
 
 
+def errors_against(server, tokens: list[int], logprobs: list[float]):
+    want = server.generate(token_ids=tokens, max_tokens=0, prompt_logprobs=0).prompt_logprobs
+    errors = np.abs(np.subtract(logprobs, want))
+    print(f"errors of {len(errors)}: median, 99% and most {np.quantile(errors, (0.5, 0.99, 1))}")
+    return errors
+
+
 @pytest.mark.gpu
 def test_two_ranks_answer_as_one_worker(launch, device, tmp_path):
     if device != "cuda":
@@ -39,8 +46,11 @@ def test_two_ranks_answer_as_one_worker(launch, device, tmp_path):
     assert group.stop() == 0
 
     alone = launch.serve(*FLAGS, model=tmp_path)
-    for tokens, got in ((prompt, scores), (prompt[:1] + answer.tokens, answer.logprobs)):
-        want = alone.generate(token_ids=tokens, max_tokens=0, prompt_logprobs=0).prompt_logprobs
-        errors = np.abs(np.subtract(got, want))
-        print(f"errors of {len(errors)}: median {np.median(errors):.4f}, most {errors.max():.4f}")
-        assert np.median(errors) < 0.02 and errors.max() < 0.2
+    # Rounding flips routing choices. One worker's own two routes show how much that is worth.
+    own = alone.generate(token_ids=[1], max_tokens=1000, seed=0, logprobs=0, ignore_eos=True)
+    noise = errors_against(alone, [1, *own.tokens], own.logprobs)
+    in_prompt = errors_against(alone, prompt, scores)
+    in_answer = errors_against(alone, prompt[:1] + answer.tokens, answer.logprobs)
+    for quantile in (0.5, 0.99, 1):
+        assert np.quantile(in_prompt, quantile) < 2 * np.quantile(noise, quantile)
+    assert in_answer.max() < noise.max()

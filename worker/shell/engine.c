@@ -240,13 +240,13 @@ static enum status open_pools(struct engine *engine, const struct worker_options
     return STATUS_OK;
 }
 
-// The layers are cut by the context's length. Stages have no weights in common to compare, so each
-// takes a sample of the whole checkpoint.
-static enum status compare_stages(const struct engine *engine, const struct worker_options *options,
-                                  struct group *group, struct capacity wanted,
-                                  struct error *error) {
+// A pipeline's layers are cut by the context's length. No rank loads what the others hold alone, so
+// each takes a sample of the whole checkpoint.
+static enum status compare_ranks(const struct engine *engine, const struct worker_options *options,
+                                 struct group *group, struct capacity wanted, struct error *error) {
     uint64_t sample = 0;
-    if (group_agree(group, "--max-model-len", error, "%d", wanted.context_tokens) != STATUS_OK ||
+    if ((engine->stage_count > 1 &&
+         group_agree(group, "--max-model-len", error, "%d", wanted.context_tokens) != STATUS_OK) ||
         (!options->synthetic_weights &&
          checkpoint_sample(engine->folder, &sample, error) != STATUS_OK)) {
         return error->status;
@@ -284,7 +284,8 @@ enum status engine_open(struct engine *engine, const struct worker_options *opti
         group_agree(group, "--max-num-seqs", error, "%d", wanted.lanes) != STATUS_OK ||
         group_agree(group, "--max-num-batched-tokens", error, "%d", engine->plan.chunk_tokens) !=
             STATUS_OK ||
-        (stage.count > 0 && compare_stages(engine, options, group, wanted, error) != STATUS_OK) ||
+        (group_size(group) > 1 &&
+         compare_ranks(engine, options, group, wanted, error) != STATUS_OK) ||
         load_weights(engine, options, group, error) != STATUS_OK) {
         return error->status;
     }
