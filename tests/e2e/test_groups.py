@@ -135,7 +135,7 @@ def test_an_idle_group_sleeps_and_opens_no_port(trio, device):
     pids = [worker.pid for worker in trio.workers()]
     before = list(map(processor_seconds, pids))
     time.sleep(2)
-    assert all(processor_seconds(pid) - was < 0.2 for pid, was in zip(pids, before, strict=True))
+    assert all(processor_seconds(pid) - was < 0.1 for pid, was in zip(pids, before, strict=True))
     for port in set().union(*map(listening_ports, pids)):
         assert device == "cuda" and port.startswith("0100007F:")  # NCCL's, on loopback.
 

@@ -5,11 +5,13 @@
 #include <string.h>
 
 #include "common/alloc.h"
+#include "common/arith.h"
 #include "common/thread.h"
 #include "worker/group/state.h"
 
 enum {
-    VALUE_BYTES = 160
+    VALUE_BYTES = 160,
+    HEARTBEATS_IN_SILENCE = 4,
 };
 
 // A frame or a cause on its way to the group's thread.
@@ -86,12 +88,16 @@ static void on_tick(evutil_socket_t unused, short what, void *context) {
     struct group *group = context;
     group_frame heartbeat = group_make_frame(group, FRAME(HEARTBEAT), NULL, 0);
     group->age_ns += GROUP_TICK_NS;
+    int64_t beat_ns = MIN(group->config.silence_ns / HEARTBEATS_IN_SILENCE, NS_PER_S);
+    bool beats = group->phase == GROUP_FORMING || group->age_ns % beat_ns < GROUP_TICK_NS;
     for (int32_t rank = 0; rank < group->config.size; rank++) {
         struct tie *tie = group->ties[rank];
         if (tie == NULL) {
             continue;
         }
-        rpc_call_send(tie->call, &heartbeat.base);
+        if (beats) {
+            rpc_call_send(tie->call, &heartbeat.base);
+        }
         tie->silent_ns += GROUP_TICK_NS;
         if (tie->silent_ns > group->config.silence_ns &&
             (group->config.rank == 0 || group->heard_leader)) {
