@@ -75,7 +75,9 @@ def test_a_stage_loads_its_own_layers_and_has_the_whole_model_s_fingerprint(laun
 
 
 def test_state_moves_between_pipelines_that_are_cut_differently(launch, tmp_path, device):
-    make_checkpoint.make(tmp_path, dataclasses.replace(SHAPE, layers="KMKMMKM"))
+    # Every token takes every expert, so that a GPU's rounding flips no choice.
+    shape = dataclasses.replace(SHAPE, layers="KMKMMKM", experts_per_token=SHAPE.experts)
+    make_checkpoint.make(tmp_path, shape)
     pipelines = [launch.pipeline(size, "--grace-period=100", model=tmp_path) for size in (2, 3)]
     server = serve_without_decoder(launch, *pipelines[0], *pipelines[1], model=tmp_path)
     reader = server.begin(token_ids=prompt_of(600), **SAMPLED)
