@@ -15,11 +15,12 @@ tidy() {
 # Versions differ in what they want, so one is named that Debian and Ubuntu both have.
 files '*.c' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format-14 --dry-run --Werror
 files '*.c' | tidy clang-tidy-14 -p "$build" {}
-# CUDA 13 takes a newer clang than the distributions have.
+# CUDA 13 takes a newer clang than the distributions have, and the intrinsics of clang 23's headers.
 if command -v nvcc >/dev/null && [[ -x .tools/bin/clang-tidy ]]; then
     cuda=$(dirname "$(realpath "$(command -v nvcc)")")/..
     files '*.cu' | tidy .tools/bin/clang-tidy {} -- -xcuda --cuda-host-only --cuda-path="$cuda" \
-        -std=c++20 -I. -isystem "$cuda/include/cccl" -Wno-unknown-cuda-version
+        -resource-dir .tools/lib/clang/23 -std=c++20 -I. \
+        -isystem "$cuda/include/cccl" -Wno-unknown-cuda-version
 fi
 files '*.sh' .ci/run | xargs -0 shellcheck
 ruff check --quiet .
