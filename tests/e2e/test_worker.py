@@ -112,7 +112,8 @@ def test_sequences_that_outgrow_the_pool_are_paused_and_not_failed(launch, worke
 
 def test_nan_fails_its_own_request_and_leaves_nothing_behind(launch, tmp_path):
     poison = 1000
-    shape = checkpoint.Shape(max_length=2048)
+    # Every expert is taken, so that the GPU's rounding cannot flip a routing choice.
+    shape = checkpoint.Shape(max_length=2048, experts_per_token=8)
 
     def values(tensor):
         seeded = make_checkpoint.seeded_values(tensor, 0)
