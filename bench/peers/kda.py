@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from fla.ops.kda import chunk_kda, fused_recurrent_kda  # type: ignore[import-not-found]
+from fla.ops.kda import chunk_kda, fused_recurrent_kda
 from timing import report, time_ms
 from torch.nn import functional
 

@@ -18,7 +18,7 @@ def time_ms(call: Callable[[int], object], calls: int) -> float:
     graph.replay()
     times = []
     for _ in range(TIMED_REPLAYS):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
         graph.replay()
         end.record()

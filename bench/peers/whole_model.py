@@ -20,7 +20,7 @@ ERROR_BOUND = 0.1
 def seeded_model(folder: str) -> Any:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model = model.to_empty(device="cuda").eval().requires_grad_(False)
     torch.manual_seed(0)
     for name, tensor in model.state_dict().items():
