@@ -1,9 +1,11 @@
 """Expert-parallel groups: their answers, their metrics, and how they form, fail and drain."""
 
+import contextlib
 import dataclasses
 import os
 import re
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,6 +31,20 @@ def samples(server, name: str) -> list[float]:
 def processor_seconds(pid: int) -> float:
     fields = Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def listens(address: str) -> bool:
+    host, port = address.rsplit(":", 1)
+    with socket.socket() as probe:
+        return probe.connect_ex((host, int(port))) == 0
+
+
+def thread_states(pid: int) -> set[str]:
+    states = set()
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(OSError):  # It has ended.
+            states.add((thread / "stat").read_text().rsplit(")", 1)[1].split()[0])
+    return states
 
 
 @pytest.fixture(scope="module")
@@ -203,6 +219,23 @@ def test_a_drained_rank_serves_its_experts_until_the_others_finish(launch):
         rank.signal(signal.SIGTERM)
     assert len(reader.wait().tokens) == 100
     assert [rank.wait() for rank in ranks] == [0, 0]
+
+
+def test_a_rank_s_first_signal_may_come_as_its_group_leaves(launch):
+    leader, member = launch.group("both", 2)
+    assert leader.address and member.address
+    member.signal(signal.SIGSTOP)
+    wait_until(lambda: thread_states(member.pid) == {"T"}, "the member to stop")
+    leader.signal(signal.SIGTERM)
+    leader.wait_for_log("draining")
+    wait_until(lambda: all(thread_states(leader.pid) == {"S"} for _ in range(20)), "its notes")
+    leader.signal(signal.SIGSTOP)
+    wait_until(lambda: thread_states(leader.pid) == {"T"}, "the leader to stop")
+    member.signal(signal.SIGCONT)
+    wait_until(lambda: not listens(member.address), "the member to start leaving")
+    member.signal(signal.SIGTERM)
+    leader.signal(signal.SIGCONT)
+    assert [leader.wait(), member.wait()] == [0, 0]
 
 
 def assert_all_refuse(ranks: list, cause: str) -> None:

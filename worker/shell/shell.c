@@ -11,7 +11,8 @@
 #include "common/log.h"
 
 enum {
-    HEARTBEAT_MS = 500
+    HEARTBEAT_MS = 500,
+    SIGNAL_COUNT = 2,
 };
 
 void shell_wake(struct shell *shell) {
@@ -174,12 +175,8 @@ static enum status open_parts(struct shell *shell, struct error *error) {
     return STATUS_OK;
 }
 
-static void serve(struct shell *shell) {
-    struct event *signals[] = {
-        evsignal_new(shell->base, SIGTERM, on_signal, shell),
-        evsignal_new(shell->base, SIGINT, on_signal, shell),
-    };
-    for (size_t i = 0; i < COUNT_OF(signals); i++) {
+static void serve(struct shell *shell, struct event *const signals[SIGNAL_COUNT]) {
+    for (size_t i = 0; i < SIGNAL_COUNT; i++) {
         event_add(signals[i], NULL);
     }
     log_info("ready: %s worker on %s", worker_roles[shell->options->role],
@@ -195,8 +192,10 @@ static void serve(struct shell *shell) {
         log_error("the pools' counts are wrong; please report this");
         abort();
     }
-    for (size_t i = 0; i < COUNT_OF(signals); i++) {
-        event_free(signals[i]);
+    // Only a second signal stops it at once. A rank that drained with its group may yet get its
+    // first, and dying of that would fail the others.
+    for (size_t i = 0; i < SIGNAL_COUNT && shell->signalled; i++) {
+        event_del(signals[i]);
     }
 }
 
@@ -248,11 +247,18 @@ enum status shell_run(const struct worker_options *options, struct error *error)
     shell->mailbox = mailbox_create(shell->base);
     shell->rpc = rpc_create(shell->base);
     peers_open(shell);
+    struct event *signals[SIGNAL_COUNT] = {
+        evsignal_new(shell->base, SIGTERM, on_signal, shell),
+        evsignal_new(shell->base, SIGINT, on_signal, shell),
+    };
     enum status status = open_parts(shell, error);
     if (status == STATUS_OK) {
-        serve(shell);
+        serve(shell, signals);
     }
     close_parts(shell, status == STATUS_OK ? NULL : error);
+    for (size_t i = 0; i < SIGNAL_COUNT; i++) {
+        event_free(signals[i]);
+    }
     event_free(shell->wake);
     event_base_free(shell->base);
     free(shell);
