@@ -32,6 +32,8 @@ static void on_failure(void *op) {
 
 static void *pump(void *argument) {
     struct rpc *rpc = argument;
+    // On a shared core it would otherwise preempt the loop for each message that the loop sends.
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &(struct sched_param){0});
     for (;;) {
         grpc_event event =
             grpc_completion_queue_next(rpc->queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);

@@ -3,7 +3,8 @@
     python bench/relay/relay.py --build build
 
 It opens many streams, and sends each one a token a step. A step begins once the clients have read
-the last one, so no two tokens share a write. Only the coordinator's own CPU time is counted.
+the last one, so no two tokens share a write. The coordinator has one core to itself meanwhile, and
+only its own CPU time is counted.
 """
 
 import argparse
@@ -45,6 +46,11 @@ def peak_megabytes(pid: int) -> float:
     return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
+def pin(pid: int, cores: set[int]) -> None:
+    for thread in os.listdir(f"/proc/{pid}/task"):
+        os.sched_setaffinity(int(thread), cores)
+
+
 def relay(server: Any, worker: Any, protocol: str, streams: int, steps: int) -> None:
     with ExitStack() as stack, selectors.DefaultSelector() as selector:
         calls = []
@@ -61,6 +67,10 @@ def relay(server: Any, worker: Any, protocol: str, streams: int, steps: int) -> 
         sequences = [worker.next_run().sequences[0].id for _ in range(streams)]
         step = [{"id": sequence, "token": {"token": TOKEN}} for sequence in sequences]
 
+        cores = os.sched_getaffinity(0)
+        pin(server.pid, {min(cores)})
+        pin(os.getpid(), cores - {min(cores)} or cores)
+        stack.callback(pin, os.getpid(), cores)
         start = cpu_seconds(server.pid)
         for _ in range(steps):
             worker.outbox.put(step)
