@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Measures the real server from a gRPC client, with synthetic weights in the published shape.
 
-Needs grpcio, protobuf and numpy. Each scenario checks its answers before it reports a figure.
+Needs grpcio, protobuf and numpy. Wrong lengths or counts, or decode and prefill
+disagreeing, stop a scenario.
 """
 
 import argparse
@@ -227,10 +228,10 @@ def million(bench: Bench) -> Figures:
     turn = Stream(server, first.prompt + first.tokens + bench.prompt(256), 2).read()
     require(turn.last.usage.cached_tokens >= len(first.prompt) - 1, "the cache missed")
     yield "cached_1m_plus_256", turn.times_ms[0]
-    # The answer again, but its first 48 tokens now go through the prefill kernels.
+    # The answer again, but its first 48 tokens now go through the prefill kernels. This is only a
+    # gross check; the attention tests compare whole chunkings at this length.
     again = Stream(server, first.prompt + first.tokens[:48], 1).read()
-    require(abs(again.best[0] - first.best[48]) < AGREEMENT, "two chunkings differ")
-    yield "chunkings_1m_difference", abs(again.best[0] - first.best[48])
+    require(abs(again.best[0] - first.best[48]) < AGREEMENT, "decode and prefill differ")
 
 
 def mobility(bench: Bench) -> Figures:
