@@ -19,7 +19,7 @@ if [[ -z $bin ]]; then
     step "Building"
     cmake -S . -B build --log-level=WARNING >/dev/null
     cmake --build build --parallel "$(nproc)" --target deltad deltad-worker deltactl |
-        sed -un 's/.*Built target/built/p; /error\|FAILED/p'
+        sed -un 's/.*Built target/built/p; /error:/p'
     bin=$PWD/build/bin
 fi
 
