@@ -22,13 +22,12 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 sys.path += [str(ROOT / "tests/e2e"), str(ROOT / "tools")]
 
-import checkpoint  # noqa: E402
-import make_checkpoint  # noqa: E402
 from cluster import Launcher  # noqa: E402
 from scripted import CONTEXT_TOKENS, LENGTH, ScriptedWorker  # noqa: E402
 from web import completion_bytes, connect, send  # noqa: E402
 
 TOKEN = 300
+DEMO = ROOT / "demo"  # Its vocabulary has whole words, so 5 MB is about a million tokens.
 
 
 def cpu_seconds(pid: int) -> float:
@@ -83,7 +82,8 @@ def relay(server: Any, worker: Any, protocol: str, streams: int, steps: int) -> 
 
 
 def probe_health(server: Any, worker: Any) -> None:
-    body = completion_bytes(prompt="the state " * 500_000, max_tokens=1)
+    story = (DEMO / "story.txt").read_text()
+    body = completion_bytes(prompt=story * (5_000_000 // len(story) + 1), max_tokens=1)
     waits, works = [], []
     with ExitStack() as stack, ThreadPoolExecutor(8) as pool:
         for _ in range(8):
@@ -109,8 +109,7 @@ def main() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with tempfile.TemporaryDirectory() as scratch:
-        model = Path(scratch) / "model"
-        make_checkpoint.make(model, checkpoint.Shape())
+        model = DEMO / "model"
         launch = Launcher(options.build.resolve(), "cpu", model, Path(scratch))
         for trial in ("HTTP", "gRPC", "health"):
             worker = ScriptedWorker(launch.build, model)

@@ -1,5 +1,5 @@
 // The ids that tiktoken and Jinja gave: for the fixture, and for the published vocabulary where
-// its files lie in ../shared/model or in the folder named on the command line.
+// its files are at hand, or in the folder named on the command line.
 #include "tests/unit/text/support.h"
 
 #include <pthread.h>
