@@ -13,6 +13,7 @@
 
 #include "common/alloc.h"
 #include "common/arith.h"
+#include "common/hex.h"
 #include "common/log.h"
 
 #define MAGIC "deltadcx"
@@ -60,9 +61,7 @@ static char *hashed_path(const char *folder, const void *bytes, size_t count, co
     uint8_t hash[SHA256_DIGEST_LENGTH];
     SHA256(bytes, count, hash);
     char hex[2 * HASH_NAME_BYTES + 1];
-    for (size_t i = 0; i < HASH_NAME_BYTES; i++) {
-        snprintf(hex + 2 * i, 3, "%02x", hash[i]);
-    }
+    hex_write(hash, HASH_NAME_BYTES, hex);
     return alloc_printf("%s/%s%s", folder, hex, suffix);
 }
 
