@@ -67,7 +67,6 @@ struct kda_trial kda_trial_open(enum device_kind kind, struct kda_trial_shape sh
     struct kda_trial trial = {
         .shape = shape,
         .rig = rig,
-        .cuda_bound = CUDA_BOUND,
         .projected = host_bf16(rig, 6, 0, 2, tokens * KDA_PROJECTED_WIDTH(heads)),
         .host = {.heads = shape.heads,
                  .states = rig_host(rig, shape.slots * slot_bytes(heads)),
@@ -219,8 +218,8 @@ static void check_slots(const struct kda_trial *trial, double bound) {
 void kda_trial_check_and_close(struct kda_trial *trial) {
     struct device *device = trial->rig->device;
     bool on_cpu = device->kind == DEVICE_CPU;
-    check_outputs(trial, on_cpu ? CPU_OUTPUT_BOUND : trial->cuda_bound);
-    check_slots(trial, on_cpu ? CPU_STATE_BOUND : trial->cuda_bound);
+    check_outputs(trial, on_cpu ? CPU_OUTPUT_BOUND : CUDA_BOUND);
+    check_slots(trial, on_cpu ? CPU_STATE_BOUND : CUDA_BOUND);
     device->free(device, trial->device.states);
     rig_close(trial->rig);
 }

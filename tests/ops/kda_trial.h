@@ -21,7 +21,6 @@ struct kda_trial {
     float *a_log;
     float *dt_bias;
     bf16 *projected;
-    double cuda_bound; // On the relative error.
 
     struct kda_args host;
     struct kda_args device;
