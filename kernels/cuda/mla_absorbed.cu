@@ -1,3 +1,4 @@
+// Lays out the absorbed form's scratch and launches its kernels. mla_absorbed.cuh has the overview.
 #include "kernels/cuda/mla_absorbed.cuh"
 
 static absorbed_work carve(carver &scratch, int rows, int heads) {

@@ -1,3 +1,4 @@
+// Cuts a batch into slabs, and gathers and expands each. mla_expanded.cuh has the overview.
 #include "kernels/cuda/mla_expanded.cuh"
 
 #include "kernels/cuda/mla_cache.cuh"

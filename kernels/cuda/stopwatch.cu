@@ -1,3 +1,4 @@
+// Times work on the device, so that it can be part of a graph and nothing waits for the host.
 #include "kernels/cuda/ops.cuh"
 #include "kernels/cuda/ptx.cuh"
 
