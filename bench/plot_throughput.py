@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draws throughput against latency from serving.py's JSON: plot.py serving.json out.png"""
+"""Draws serving.py's throughput against latency: plot_throughput.py serving.json out.png"""
 
 import json
 import re
