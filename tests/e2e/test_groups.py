@@ -47,6 +47,21 @@ def thread_states(pid: int) -> set[str]:
     return states
 
 
+def freeze(worker) -> None:
+    worker.signal(signal.SIGSTOP)
+    wait_until(lambda: thread_states(worker.pid) == {"T"}, "a worker to stop")
+
+
+def wait_for_replacements(server, gone, count: int) -> None:
+    """Until `count` workers are ready, and none of them has one of these process ids."""
+    wait_until(
+        lambda: (
+            [w.state == "ready" and w.pid not in gone for w in server.workers()] == [True] * count
+        ),
+        "a new group",
+    )
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory) -> Path:
     """Ranks round their sums apart, which could flip a routing choice. This leaves none."""
@@ -63,7 +78,9 @@ def judge(module_launch, device):
 @pytest.fixture(scope="module")
 def trio(module_launch):
     """One group of three that does both jobs, for tests that harm no process."""
-    return module_launch.serve("--prefill=0", "--decode=1", "--expert-parallel=3")
+    server = module_launch.serve("--prefill=0", "--decode=1", "--expert-parallel=3")
+    server.wait_for_workers(3)
+    return server
 
 
 # The golden model has 13 experts, which none of these sizes divides.
@@ -72,7 +89,7 @@ def test_logprobs_are_within_the_error_of_bf16(launch, tmp_path, prefill, decode
     golden = golden_and_model("hybrid", tmp_path)
     sizes = [f"--expert-parallel={decode}", f"--prefill-expert-parallel={prefill}"]
     server = launch.serve(*accuracy.DISAGGREGATED, *sizes, model=tmp_path)
-    assert len(server.workers()) == prefill + decode
+    server.wait_for_workers(prefill + decode)
     assert accuracy.excesses(server, golden) == {}
 
 
@@ -112,6 +129,7 @@ def test_idle_ranks_serve_one_request_and_keep_their_caches(trio, judge):
         list(pool.map(lambda p: trio.generate(token_ids=p, max_tokens=8, **GREEDY), prompts))
     trio.generate(token_ids=prompt_of(200, 9), max_tokens=30, **GREEDY)
     for prompt in prompts:
+        trio.wait_until_idle()
         again = trio.generate(token_ids=prompt, max_tokens=8, **SAMPLED)
         assert again.usage.cached_tokens >= 512
         judge.assert_whole(prompt, again)
@@ -120,16 +138,20 @@ def test_idle_ranks_serve_one_request_and_keep_their_caches(trio, judge):
 def test_a_rank_that_gets_no_token_keeps_up(launch, tmp_path):
     make_checkpoint.make(tmp_path, dataclasses.replace(SHAPE, layers="KM", experts_per_token=1))
     server = launch.serve("--prefill=0", "--expert-parallel=4", model=tmp_path)
-    # One token repeated mostly goes one way, whether the exchange is packed or not.
-    for length in (1, 100):
-        assert len(server.generate(token_ids=[7] * length, max_tokens=1, **GREEDY).tokens) == 1
-        wait_until(lambda n=length: server.metric("deltad_rank_tokens_total") >= n, "the tally")
-        assert length > 1 or sorted(samples(server, "deltad_rank_tokens_total")) == [0, 0, 0, 1]
+    server.wait_for_workers(4)
+    tally = "deltad_rank_tokens_total"
+    assert len(server.generate(token_ids=[7], max_tokens=1, **GREEDY).tokens) == 1
+    # Each rank reports on a timer of its own.
+    wait_until(lambda: sorted(samples(server, tally)) == [0, 0, 0, 1], "every rank's tally")
+    # One token repeated mostly goes one way, in a packed exchange too.
+    assert len(server.generate(token_ids=[7] * 100, max_tokens=1, **GREEDY).tokens) == 1
+    wait_until(lambda: server.metric(tally) >= 100, "the tally")
 
 
 def test_metrics_count_every_pick_once_and_a_token_once_for_each_rank(launch, tmp_path):
     make_checkpoint.make(tmp_path, SHAPE)
     server = launch.serve("--prefill=0", "--expert-parallel=4", model=tmp_path)
+    server.wait_for_workers(4)
     tokens = 1000
     server.generate(token_ids=prompt_of(tokens), max_tokens=1, **GREEDY)
     visits = tokens * (len(SHAPE.layers) - SHAPE.dense_layers)
@@ -149,9 +171,13 @@ def test_metrics_count_every_pick_once_and_a_token_once_for_each_rank(launch, tm
 def test_an_idle_group_sleeps_and_opens_no_port(trio, device):
     trio.generate(token_ids=prompt_of(100), max_tokens=3, **GREEDY)
     pids = [worker.pid for worker in trio.workers()]
-    before = list(map(processor_seconds, pids))
-    time.sleep(2)
-    assert all(processor_seconds(pid) - was < 0.1 for pid, was in zip(pids, before, strict=True))
+
+    def all_sleep() -> bool:
+        before = {pid: processor_seconds(pid) for pid in pids}
+        time.sleep(2)
+        return all(processor_seconds(pid) - was < 0.1 for pid, was in before.items())
+
+    wait_until(all_sleep, "two quiet seconds")  # Tallies follow the last step.
     for port in set().union(*map(listening_ports, pids)):
         assert device == "cuda" and port.startswith("0100007F:")  # NCCL's, on loopback.
 
@@ -159,6 +185,7 @@ def test_an_idle_group_sleeps_and_opens_no_port(trio, device):
 @pytest.mark.parametrize("victim", [0, 3])
 def test_a_killed_rank_s_group_forms_again_and_its_stream_goes_on(launch, judge, victim):
     server = launch.serve("--prefill=0", "--expert-parallel=4")
+    server.wait_for_workers(4)
     reader = server.begin(token_ids=prompt_of(100), **SAMPLED)
     reader.wait_for_more(5)
     before = {worker.address[-1]: worker.pid for worker in server.workers()}
@@ -166,7 +193,7 @@ def test_a_killed_rank_s_group_forms_again_and_its_stream_goes_on(launch, judge,
     wait_until(lambda: not {w.pid for w in server.workers()} & set(before.values()), "their end")
     go_on(server, reader, "deltad_recoveries_total", 1)
     judge.assert_whole(prompt_of(100), reader)
-    server.wait_for_workers(4)
+    wait_for_replacements(server, before.values(), 4)
     assert server.log.count(f"rank {victim}") >= 4 + 1
 
 
@@ -189,9 +216,10 @@ def test_a_frozen_rank_fails_its_group_and_the_stream_moves(launch, judge, victi
 
 def test_a_frozen_local_rank_is_replaced_with_its_group(launch):
     server = launch.serve("--prefill=0", "--expert-parallel=2", "--worker-timeout=4")
+    server.wait_for_workers(2)
     before = {worker.pid for worker in server.workers()}
     os.kill(max(before), signal.SIGSTOP)
-    wait_until(lambda: len({w.pid for w in server.workers()} - before) == 2, "a new group")
+    wait_for_replacements(server, before, 2)
     assert server.generate(text="a", max_tokens=2, **GREEDY).tokens
 
 
@@ -213,24 +241,29 @@ def test_draining_one_rank_drains_its_group_and_recomputes_nothing(launch, judge
 def test_a_drained_rank_serves_its_experts_until_the_others_finish(launch):
     ranks = launch.group("both", 2, "--grace-period=100")
     server = launch.serve(workers=ranks)
-    reader = server.begin(text="a", max_tokens=100, **GREEDY)
-    wait_until(lambda: reader.replies, "a token")
+    server.wait_for_workers(2)
+    endless = server.begin(text="a", **GREEDY)  # So the group cannot leave between the signals.
+    endless.wait_for_more(1)
+    short = server.begin(text="b", max_tokens=100, **GREEDY)
+    wait_until(lambda: short.replies, "a token")
     for rank in ranks:
         rank.signal(signal.SIGTERM)
-    assert len(reader.wait().tokens) == 100
+    for rank in ranks:
+        rank.wait_for_log("draining")
+    assert len(short.wait().tokens) == 100
+    endless.wait_for_more(50)
+    endless.cancel()
     assert [rank.wait() for rank in ranks] == [0, 0]
 
 
 def test_a_rank_s_first_signal_may_come_as_its_group_leaves(launch):
     leader, member = launch.group("both", 2)
     assert leader.address and member.address
-    member.signal(signal.SIGSTOP)
-    wait_until(lambda: thread_states(member.pid) == {"T"}, "the member to stop")
+    freeze(member)
     leader.signal(signal.SIGTERM)
     leader.wait_for_log("draining")
     wait_until(lambda: all(thread_states(leader.pid) == {"S"} for _ in range(20)), "its notes")
-    leader.signal(signal.SIGSTOP)
-    wait_until(lambda: thread_states(leader.pid) == {"T"}, "the leader to stop")
+    freeze(leader)
     member.signal(signal.SIGCONT)
     wait_until(lambda: not listens(member.address), "the member to start leaving")
     member.signal(signal.SIGTERM)
@@ -238,10 +271,17 @@ def test_a_rank_s_first_signal_may_come_as_its_group_leaves(launch):
     assert [leader.wait(), member.wait()] == [0, 0]
 
 
+def last_error(process) -> str:
+    """Another thread may log after it, before the process has ended."""
+    errors = re.findall(r"^\S+ error (.*)", process.log, re.MULTILINE)
+    assert errors, process.log
+    return errors[-1]
+
+
 def assert_all_refuse(ranks: list, cause: str) -> None:
     for rank in ranks:
         assert rank.wait() == 1
-        assert re.search(cause, rank.log.splitlines()[-1]), rank.log
+        assert re.search(cause, last_error(rank)), rank.log
 
 
 @pytest.mark.parametrize(
@@ -260,7 +300,7 @@ def assert_all_refuse(ranks: list, cause: str) -> None:
 def test_a_rank_that_does_not_fit_is_named(launch, flag, cause):
     ranks = [launch.rank("both", "g", 2, 0), launch.rank("both", "g", 2, 1, flag)]
     assert_all_refuse(ranks, cause)
-    assert "rank 1" in ranks[0].log.splitlines()[-1]
+    assert "rank 1" in last_error(ranks[0])
 
 
 def test_a_rank_with_another_model_is_named(launch, tmp_path):
@@ -283,7 +323,7 @@ def test_a_rank_with_other_experts_is_named(launch, tmp_path):
 def test_ranks_that_never_arrive_are_named(launch):
     early = launch.rank("both", "g", 4, 2)
     early.wait_for_log("meeting the group")
-    leader = launch.rank("both", "g", 4, 0, "--group-timeout=5")
+    leader = launch.rank("both", "g", 4, 0, "--group-timeout=8")
     orphan = launch.rank("both", "other", 2, 1, "--group-timeout=1")
     assert_all_refuse([leader, early], "rank 1, rank 3 did not arrive")
     assert_all_refuse([orphan], "rank 0 did not answer at unix:")

@@ -13,7 +13,7 @@ from judge import Judge
 from test_accuracy import golden_and_model
 from test_contexts import ASKING, DOCUMENT, ask, assert_as_cold
 from test_failover import SAMPLED, go_on
-from test_groups import SHAPE, assert_all_refuse
+from test_groups import SHAPE, assert_all_refuse, freeze, last_error, wait_for_replacements
 
 SMALL_CHUNKS = "--max-num-batched-tokens=48"  # So that several are in flight.
 SLOW = "--max-num-batched-tokens=4"
@@ -25,10 +25,15 @@ def serve(launch, *workers, **options):
     return server
 
 
+def stop_decoder(server, decode) -> None:
+    assert decode.stop() == 0
+    wait_until(lambda: not server.workers("decode"), "the decode worker to be missed")
+
+
 def serve_without_decoder(launch, *stages, **options):
     decode = launch.worker("decode", **options)
     server = serve(launch, *stages, decode, **options)
-    assert decode.stop() == 0
+    stop_decoder(server, decode)
     return server
 
 
@@ -82,7 +87,7 @@ def test_state_moves_between_pipelines_that_are_cut_differently(launch, tmp_path
     server = serve_without_decoder(launch, *pipelines[0], *pipelines[1], model=tmp_path)
     reader = server.begin(token_ids=prompt_of(600), **SAMPLED)
     reader.wait_for_more(5)
-    [running] = [worker.pid for worker in server.workers() if worker.running]
+    [running] = wait_until(lambda: [w.pid for w in server.workers() if w.running], "a runner")
     [leaving] = [stages for stages in pipelines if stages[0].pid == running]
     leaving[1].signal(signal.SIGTERM)
     go_on(server, reader, "deltad_migrations_total", 1)
@@ -97,7 +102,7 @@ def test_a_long_prompt_s_pages_are_fetched_while_it_is_read(launch, tmp_path):
     workers = [*launch.pipeline(2, model=tmp_path), launch.worker("decode", model=tmp_path)]
     server = serve(launch, *workers, model=tmp_path)
     assert not server.generate(token_ids=prompt_of(9400), **ASKING).timings.recoveries
-    assert server.metric("deltad_transfer_seconds_count") == 2
+    wait_until(lambda: server.metric("deltad_transfer_seconds_count") == 2, "both transfers")
     assert server.metric("deltad_digest_failures_total") == 0
 
 
@@ -134,14 +139,14 @@ def test_a_context_is_computed_by_the_pipeline_and_kept_where_it_can_be_saved(
     decode = launch.worker("decode", f"--state-dir={tmp_path}")
     server = serve(launch, *stages, decode)
     assert server.call("Contexts/Create", name="doc", token_ids=DOCUMENT).worker == decode.address
-    assert server.metric("deltad_transfer_bytes_total") > 0
+    wait_until(lambda: server.metric("deltad_transfer_bytes_total") > 0, "the transfer")
     server.call("Contexts/Save", name="doc")
     server.call("Contexts/Delete", name="doc", keep_saved=True)
     assert server.call("Contexts/Restore", name="doc").worker == decode.address
     with refused("NOT_FOUND", "other"):
         server.call("Contexts/Restore", name="other")
 
-    assert decode.stop() == 0
+    stop_decoder(server, decode)
     ask(judge, server, "doc", DOCUMENT)
     with refused("FAILED_PRECONDITION", "--prefill-stages"):
         server.call("Contexts/Save", name="doc")
@@ -164,15 +169,14 @@ def test_a_killed_stage_s_prompt_is_finished_and_its_pipeline_forms_again(launch
     assert reader.wait().timings.recoveries == 1
     judge.assert_close(reader.prompt_logprobs, judge.score(request["token_ids"]))
     judge.assert_whole(request["token_ids"], reader)
-    server.wait_for_workers(4)
-    assert not {worker.pid for worker in server.workers()} & set(before.values())
+    wait_for_replacements(server, before.values(), 4)
     assert server.generate(token_ids=prompt_of(50, 1), **ASKING).timings.transfer_bytes
 
 
 def test_a_frozen_stage_fails_its_pipeline(launch, judge):
     leader, frozen = launch.pipeline(2, "--worker-timeout=4")
     server = serve(launch, leader, frozen, launch.worker("decode"))
-    frozen.signal(signal.SIGSTOP)
+    freeze(frozen)
     answer = server.generate(token_ids=DOCUMENT, **ASKING)
     assert leader.wait() == 1 and "rank 1 has been silent" in leader.log
     assert_as_cold(judge, answer, DOCUMENT, 0)
@@ -209,7 +213,7 @@ def test_only_rank_0_is_given_requests(launch):
 def test_a_stage_that_does_not_fit_is_named(launch, flags, cause):
     stages = [launch.stage("p", 2, 0), launch.stage("p", 2, 1, *flags)]
     assert_all_refuse(stages, cause)
-    assert "rank 1" in stages[0].log.splitlines()[-1]
+    assert "rank 1" in last_error(stages[0])
 
 
 def test_a_stage_with_another_training_of_the_model_is_named(launch, tmp_path):
