@@ -23,6 +23,11 @@ def add_certificate(release, folder):
     release.kubectl("create", "secret", "generic", "front", *(f"--from-file={f}" for f in files))
 
 
+def count_workers(node, url: str) -> int:
+    page = node.fetch(f"{url}/metrics")[1]
+    return sum(map(int, re.findall(r"^deltad_workers{.*} (\d+)$", page, re.MULTILINE)))
+
+
 @pytest.fixture(scope="module", params=["http", "https"])
 def running(request, api, image_root, tmp_path_factory):
     """With TLS, each replica is also a group of two."""
@@ -50,6 +55,8 @@ def running(request, api, image_root, tmp_path_factory):
                 node.await_probe(pods[name], containers[name], kind)
             node.publish(pods[name])
         url = f"{request.param}://{node.address(pods['coordinator'])}:8000"
+        # It is ready with one decode worker, and finds the others at its next look-up.
+        wait_until(lambda: count_workers(node, url) == len(pods) - 1, "every worker to join")
         yield SimpleNamespace(release=release, node=node, pods=pods, url=url)
 
         for name, container in containers.items():
@@ -69,7 +76,8 @@ def test_helm_test_gets_an_answer_whose_state_crossed_between_pods(running):
 def test_only_a_client_with_the_key_is_served(running):
     [keys] = running.release.get("secrets", "coordinator")
     key = base64.b64decode(keys["data"]["api-key"]).decode()
-    body = {"model": "deltad-demo", "messages": [{"role": "user", "content": "Hello"}]}
+    messages = [{"role": "user", "content": "Hello"}]
+    body = {"model": "deltad-demo", "messages": messages, "temperature": 0}
     request = [f"{running.url}/v1/chat/completions", "--json", json.dumps(body)]
     assert running.node.fetch(*request)[0] == 401
     status, answer = running.node.fetch(*request, "--header", f"Authorization: Bearer {key}")
