@@ -10,6 +10,14 @@ from client import PATIENCE_S, Client, wait_until
 SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:|Assertion .* failed")
 
 
+def state_of(pid: int) -> str:
+    """The kernel's letter for it: T while it is stopped, Z or X once it has ended."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0]
+    except (FileNotFoundError, ProcessLookupError):
+        return "X"
+
+
 class Process:
     def __init__(self, command: list, log_path: Path, **options):
         self.log_path = log_path
@@ -39,10 +47,16 @@ class Process:
         return self.process.wait(PATIENCE_S)
 
     def stop(self) -> int:
+        def has_ended():
+            # A SIGCONT for no reason can undo the leak check's own stop, which then waits for ever.
+            if self.process.poll() is None and state_of(self.pid) == "T":
+                self.signal(signal.SIGCONT)
+            return self.process.returncode is not None
+
         self.signal(signal.SIGTERM)
-        self.signal(signal.SIGCONT)
         try:
-            return self.wait()
+            wait_until(has_ended, f"the end of the process that writes {self.log_path}")
+            return self.process.returncode
         finally:
             self.process.kill()
 

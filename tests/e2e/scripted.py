@@ -63,9 +63,10 @@ class ScriptedWorker:
         yield self.events(events=[{"hello": hello}, {"load": {}}])
         while context.is_active():
             try:
-                yield self.events(events=self.outbox.get(timeout=0.2))
+                events = self.outbox.get(timeout=0.2)
             except queue.Empty:
-                yield self.events(events=[{"load": {}}])
+                events = []
+            yield self.events(events=[*events, {"load": {}}])  # Only a load is a sign of life.
 
     def obey(self, requests):
         try:
@@ -79,13 +80,14 @@ class ScriptedWorker:
             pass  # The coordinator has gone.
 
     def begin(self, run):
+        script = self.script
         self.outbox.put([{"id": sequence.id, "started": {}} for sequence in run.sequences])
-        for sequence in run.sequences if self.script is not None else []:
-            tokens = self.script[: run.sampling.max_tokens]
+        self.runs.put(run)  # Before the answer, after which the next test may be running.
+        for sequence in run.sequences if script is not None else []:
+            tokens = script[: run.sampling.max_tokens]
             self.emit(
                 sequence.id, tokens, STOP if tokens[-1] in run.sampling.stop_tokens else LENGTH
             )
-        self.runs.put(run)
 
     def emit(self, sequence: int, tokens: list[int], finish: int = 0):
         events = [{"id": sequence, "token": {"token": token, "logprob": -1}} for token in tokens]

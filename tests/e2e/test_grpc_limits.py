@@ -26,10 +26,7 @@ def is_greeted(connection: socket.socket) -> bool:
 
 
 def serve_with_400_files(launch):
-    def allow_few_files():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400))
-
-    server = launch.serve("--prefill=0", preexec_fn=allow_few_files)
+    server = launch.serve("--prefill=0", within=["prlimit", "--nofile=400"])
     assert server.is_serving()
     return server
 

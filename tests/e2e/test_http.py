@@ -1,7 +1,6 @@
 """The HTTP server, as clients that are slow, large or gone meet it."""
 
 import json
-import resource
 import socket
 import ssl
 import struct
@@ -74,10 +73,7 @@ def unread_bytes(server) -> int:
 
 
 def test_past_the_connection_limit_only_probes_are_answered(launch):
-    def allow_few_files():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400))
-
-    server = launch.serve("--prefill=0", preexec_fn=allow_few_files)
+    server = launch.serve("--prefill=0", within=["prlimit", "--nofile=400"])
     with ExitStack() as stack:
         for _ in range(200):
             stack.enter_context(connect(server))

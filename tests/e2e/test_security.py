@@ -1,5 +1,6 @@
 """Keys, TLS, and what listens by default."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -63,7 +64,10 @@ def test_a_worker_off_loopback_needs_tls(launch, port):
 
 
 def listening_ports(pid: int) -> set[str]:
-    sockets = {os.readlink(link) for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists()}
+    sockets = set()
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # It was closed meanwhile.
+            sockets.add(os.readlink(link))
     found = set()
     for table in ("tcp", "tcp6", "udp", "udp6"):
         path = Path("/proc/net") / table

@@ -11,13 +11,11 @@ import checkpoint
 import make_checkpoint
 import pytest
 from client import GREEDY, NOT_SERVING, SERVING, refused, wait_until
+from cluster import state_of
 
 
 def is_running(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
+    return state_of(pid) not in "ZX"
 
 
 def test_help_and_version(build):
@@ -62,7 +60,7 @@ def change_config(**changes):
         ("config.json", cut_in_half, "config.json"),
         ("config.json", change_config(model_type="llama"), "llama"),
         ("config.json", change_config(hidden_size=256), "256"),
-        ("config.json", change_config(vocab_size=1 << 20, hidden_size=1 << 15), "GB"),
+        ("config.json", change_config(vocab_size=1 << 20, hidden_size=1 << 20), "GB"),
         ("tiktoken.model", Path.unlink, "tiktoken.model"),
         ("*.safetensors", Path.unlink, ".safetensors"),
         ("*.safetensors", cut_in_half, ".safetensors"),

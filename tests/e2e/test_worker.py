@@ -2,7 +2,6 @@
 
 import json
 import math
-import socket
 import subprocess
 import urllib.error
 import urllib.request
@@ -210,9 +209,8 @@ def test_probe_counts_the_weights(build, model):
     assert found["weight_bytes"] == pytest.approx(stored, rel=0.05)
 
 
-def test_http_probes_follow_a_drain(launch):
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        address = f"127.0.0.1:{spare.getsockname()[1]}"
+def test_http_probes_follow_a_drain(launch, port):
+    address = f"127.0.0.1:{port}"
     draining = attach(launch, f"--health={address}", "--grace-period=600")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
