@@ -1,14 +1,24 @@
 """The prefix cache as a client sees it, and kept contexts."""
 
+import contextlib
 import signal
 
 import checkpoint
 import make_checkpoint
 import pytest
-from client import GREEDY, prompt_of, refused, wait_until
+from cable import Cable
+from client import GREEDY, PATIENCE_S, prompt_of, refused, wait_until
 
 DOCUMENT = prompt_of(700)
 ASKING = {"max_tokens": 6, "logprobs": 0, **GREEDY}
+# A transfer that timed out would be computed instead, and change the counts.
+PATIENT = f"--transfer-timeout={PATIENCE_S}"
+
+
+@pytest.fixture
+def cable():
+    with contextlib.ExitStack() as cables:
+        yield lambda worker: cables.enter_context(contextlib.closing(Cable(worker)))
 
 
 def assert_as_cold(judge, answer, prompt: list[int], least_cached: int) -> None:
@@ -26,9 +36,13 @@ def listed(server, **options) -> dict:
     return {each.name: each for each in server.call("Contexts/List", **options).contexts}
 
 
+def wait_until_away(server, worker) -> None:
+    wait_until(lambda: worker.address not in [each.address for each in server.workers()], "a loss")
+
+
 @pytest.mark.parametrize("threshold", [0, 100])
 def test_later_turns_go_to_the_cache_and_move_only_what_is_new(launch, judge, threshold):
-    server = launch.serve("--prefill=2", "--decode=2", f"--disaggregate-above={threshold}")
+    server = launch.serve("--prefill=2", "--decode=2", f"--disaggregate-above={threshold}", PATIENT)
     prompt = prompt_of(1100)  # Enough for its pages to outweigh a second state slot.
     first = previous = server.generate(token_ids=prompt, **ASKING)
     for turn in range(3):
@@ -66,7 +80,7 @@ def test_keys_and_salts_keep_caches_and_contexts_apart(launch, tmp_path):
 
 
 def test_create_generate_fork_and_delete(launch, judge):
-    server = launch.serve("--no-enable-prefix-caching")
+    server = launch.serve("--no-enable-prefix-caching", PATIENT)
     made = server.call("Contexts/Create", name="doc", token_ids=DOCUMENT)
     assert (made.tokens, made.kept, made.saved, made.ttl_seconds) == (700, True, False, 0)
     ask(judge, server, "doc", DOCUMENT)
@@ -161,28 +175,31 @@ def test_a_saved_context_survives_a_full_restart_unless_it_is_damaged(launch, ju
     [(signal.SIGTERM, []), (signal.SIGTERM, ["--no-enable-prefix-caching"]), (signal.SIGKILL, [])],
 )
 def test_a_context_outlives_its_worker_and_its_coordinator(launch, judge, number, flags):
-    workers = [launch.worker("decode", "--grace-period=1000", *flags) for _ in range(2)]
+    workers = [launch.worker("decode", "--grace-period=1000", PATIENT, *flags) for _ in range(2)]
     maker = launch.serve(workers=workers)
     holder = maker.call("Contexts/Create", name="doc", token_ids=DOCUMENT).worker
     maker.stop()
     server = launch.serve(workers=workers)
+    server.wait_for_workers(2)
     assert listed(server)["doc"].worker == holder
     leaving, staying = workers if workers[0].address == holder else workers[::-1]
     leaving.signal(number)
     leaving.wait()
+    wait_until_away(server, leaving)
     wait_until(lambda: listed(server)["doc"].worker == staying.address, "the new holder")
     assert (server.metric("deltad_transfer_bytes_total") > 0) == (number == signal.SIGTERM)
     ask(judge, server, "doc", DOCUMENT)
 
 
-def test_a_context_deleted_while_its_worker_is_frozen_stays_deleted(launch):
-    worker = launch.worker("both")
-    server = launch.serve("--worker-timeout=3", workers=[worker, launch.worker("prefill")])
-    assert server.call("Contexts/Create", name="doc", text="a").worker == worker.address
-    worker.signal(signal.SIGSTOP)
-    wait_until(lambda: worker.pid not in [each.pid for each in server.workers()], "the time-out")
+def test_a_context_deleted_while_its_worker_is_away_stays_deleted(launch, cable):
+    holder = cable(launch.worker("both"))
+    server = launch.serve(workers=[holder, launch.worker("prefill")])
+    server.wait_for_workers(2)
+    assert server.call("Contexts/Create", name="doc", text="a").worker == holder.address
+    holder.cut()
+    wait_until_away(server, holder)
     server.call("Contexts/Delete", name="doc")
-    worker.signal(signal.SIGCONT)
+    holder.mend()
     server.wait_for_workers(2)
     server.wait_until_idle()
     assert listed(server) == {}
