@@ -14,17 +14,19 @@
 
 struct context_call {
     struct service *service;
-    void (*done)(void *context, const struct error *error, const struct context_info *infos,
-                 size_t count);
+    void (*done)(void *context, const struct error *error, const struct context_result *result);
     void *context;
     enum context_verb verb;
     struct context_name name;
     int64_t ttl_ns;
+    uint64_t stamp; // RESTORE and DELETE.
 
     struct request *request; // CREATE.
     size_t open_questions;
     uint64_t last_worker; // RESTORE asks one after another, by rising id.
-    bool found;           // DELETE.
+    bool found;           // This and the next two: DELETE.
+    int32_t workers;
+    int32_t reached_workers;
     struct error error;
     struct context_info *infos;
     size_t info_count;
@@ -89,16 +91,33 @@ static void destroy(struct context_call *call) {
     free(call);
 }
 
-static void conclude(void *argument) {
-    struct context_call *call = argument;
-    if (call->verb == CONTEXT_DELETE && !call->found && call->error.status == STATUS_OK) {
+static void judge_deletion(struct context_call *call) {
+    int32_t unreached = call->workers - call->reached_workers;
+    if (call->reached_workers == 0) {
+        error_set(&call->error, STATUS_UNAVAILABLE,
+                  "no worker could be reached, so the context '%s' may come back; delete it again",
+                  call->name.text);
+    } else if (!call->found && unreached > 0) {
+        error_set(&call->error, STATUS_NOT_FOUND,
+                  "there is no context '%s' on the workers that could be reached (%d of %d)",
+                  call->name.text, call->reached_workers, call->workers);
+    } else if (!call->found) {
         error_set(&call->error, STATUS_NOT_FOUND, "there is no context '%s'", call->name.text);
     }
+}
+
+static void conclude(void *argument) {
+    struct context_call *call = argument;
+    if (call->verb == CONTEXT_DELETE && call->error.status == STATUS_OK) {
+        judge_deletion(call);
+    }
     if (call->done != NULL && call->error.status != STATUS_OK) {
-        call->done(call->context, &call->error, NULL, 0);
+        call->done(call->context, &call->error, NULL);
     } else if (call->done != NULL) {
         gather_kept(call);
-        call->done(call->context, NULL, call->infos, call->info_count);
+        struct context_result result = {call->infos, call->info_count,
+                                        call->workers - call->reached_workers};
+        call->done(call->context, NULL, &result);
     }
     destroy(call);
 }
@@ -135,27 +154,32 @@ static void create(struct context_call *call, const struct context_spec *spec) {
 
 // ---- What needs the workers' files ----
 
-static void on_answer(void *context, const Deltad__Worker__ContextReply *reply);
+typedef void answer_handler(void *context, const Deltad__Worker__ContextReply *reply);
+
+static answer_handler on_answer;
 
 static void ask(struct context_call *call, uint64_t worker,
-                Deltad__Worker__ContextCommand__Verb verb, int64_t room_tokens) {
+                Deltad__Worker__ContextCommand__Verb verb, int64_t room_tokens,
+                answer_handler *answer) {
     Deltad__Worker__ContextName name = wire_context_name(&call->name);
     Deltad__Worker__ContextCommand question = DELTAD__WORKER__CONTEXT_COMMAND__INIT;
     question.verb = verb;
     question.context = &name;
     question.keep_ms = CEIL_DIV(call->ttl_ns, NS_PER_MS);
     question.most_tokens = (int32_t)MIN(room_tokens, INT32_MAX);
+    question.stamp = call->stamp;
     call->open_questions++;
-    cluster_ask(call->service->cluster, worker, &question, on_answer, call);
+    cluster_ask(call->service->cluster, worker, &question, answer, call);
 }
 
 // Workers need not share one --state-dir.
-static void ask_all(struct context_call *call, Deltad__Worker__ContextCommand__Verb verb) {
+static void ask_all(struct context_call *call, Deltad__Worker__ContextCommand__Verb verb,
+                    answer_handler *answer) {
     const struct cluster *cluster = call->service->cluster;
     for (size_t i = 0; i < cluster_size(cluster); i++) {
         struct worker_view worker = cluster_worker(cluster, i);
         if (worker.member != NULL) {
-            ask(call, worker.id, verb, 0);
+            ask(call, worker.id, verb, 0, answer);
         }
     }
 }
@@ -172,7 +196,8 @@ static void restore_on_next(struct context_call *call) {
         if (worker.id > call->last_worker && worker.member != NULL && worker.member->in_service &&
             !worker.member->hello.in_pipeline) {
             call->last_worker = worker.id;
-            ask(call, worker.id, DELTAD__WORKER__CONTEXT_COMMAND__VERB__RESTORE, room_tokens);
+            ask(call, worker.id, DELTAD__WORKER__CONTEXT_COMMAND__VERB__RESTORE, room_tokens,
+                on_answer);
             return;
         }
     }
@@ -185,8 +210,9 @@ static void note_failure(struct context_call *call, const Deltad__Worker__Contex
     enum status status =
         reply->status <= STATUS_UNAUTHENTICATED ? (enum status)reply->status : STATUS_INTERNAL;
     bool has_no_file = status == STATUS_NOT_FOUND || status == STATUS_FAILED_PRECONDITION;
-    if (has_no_file && (call->verb == CONTEXT_LIST || call->verb == CONTEXT_DELETE)) {
-        return;
+    bool asked_all = call->verb == CONTEXT_LIST || call->verb == CONTEXT_DELETE;
+    if (asked_all && (has_no_file || status == STATUS_UNAVAILABLE)) {
+        return; // A worker that was lost just now is like one that was lost before.
     }
     if (call->error.status == STATUS_OK || call->error.status == STATUS_NOT_FOUND) {
         error_set(&call->error, status, "%s", reply->message);
@@ -224,7 +250,26 @@ static void save(struct context_call *call, const struct context_view *view) {
                   "the context '%s' lost its worker and is being computed again; retry soon",
                   call->name.text);
     } else {
-        ask(call, view->worker, DELTAD__WORKER__CONTEXT_COMMAND__VERB__SAVE, 0);
+        ask(call, view->worker, DELTAD__WORKER__CONTEXT_COMMAND__VERB__SAVE, 0, on_answer);
+    }
+}
+
+static void on_deleted(void *context, const Deltad__Worker__ContextReply *reply) {
+    struct context_call *call = context;
+    call->reached_workers += reply->status != STATUS_UNAVAILABLE;
+    on_answer(call, reply);
+}
+
+// The core tells the workers too. We ask them, so as to answer only once they have it.
+static void delete_everywhere(struct context_call *call, bool keep_saved) {
+    struct cluster *cluster = call->service->cluster;
+    for (size_t i = 0; i < cluster_size(cluster); i++) {
+        call->workers += !cluster_worker(cluster, i).refused;
+    }
+    call->stamp = coordinator_delete_context(cluster_feed(cluster), &call->name, clock_unix_ns());
+    ask_all(call, DELTAD__WORKER__CONTEXT_COMMAND__VERB__DROP, keep_saved ? on_deleted : on_answer);
+    if (!keep_saved) {
+        ask_all(call, DELTAD__WORKER__CONTEXT_COMMAND__VERB__ERASE, on_deleted);
     }
 }
 
@@ -243,36 +288,32 @@ static enum status check(struct context_call *call, const struct context_spec *s
 }
 
 static void begin(struct context_call *call, const struct context_spec *spec) {
-    struct cluster *cluster = call->service->cluster;
-    const struct context_view *view = coordinator_find_context(cluster_core(cluster), &call->name);
+    const struct coordinator *core = cluster_core(call->service->cluster);
+    const struct context_view *view = coordinator_find_context(core, &call->name);
     switch (call->verb) {
     case CONTEXT_CREATE:
         create(call, spec);
         break;
     case CONTEXT_LIST:
-        ask_all(call, DELTAD__WORKER__CONTEXT_COMMAND__VERB__LIST_SAVED);
+        ask_all(call, DELTAD__WORKER__CONTEXT_COMMAND__VERB__LIST_SAVED, on_answer);
         break;
     case CONTEXT_SAVE:
         save(call, view);
         break;
     case CONTEXT_RESTORE:
+        call->stamp = coordinator_stamp_context(core, &call->name, clock_unix_ns());
         restore_on_next(call);
         break;
     case CONTEXT_DELETE:
-        // Once the workers have answered, nothing that they said before can bring it back.
         call->found = view != NULL;
-        ask_all(call, DELTAD__WORKER__CONTEXT_COMMAND__VERB__DROP);
-        coordinator_forget_context(cluster_feed(cluster), &call->name);
-        if (!spec->keep_saved) {
-            ask_all(call, DELTAD__WORKER__CONTEXT_COMMAND__VERB__ERASE);
-        }
+        delete_everywhere(call, spec->keep_saved);
         break;
     }
 }
 
 struct context_call *contexts_start(struct service *service, const struct context_spec *spec,
                                     void (*done)(void *context, const struct error *error,
-                                                 const struct context_info *infos, size_t count),
+                                                 const struct context_result *result),
                                     void *context) {
     struct context_call *call = alloc_array(1, sizeof *call);
     call->service = service;

@@ -40,11 +40,17 @@ struct context_info {
     char worker[WORKER_NAME_BYTES]; // Empty if it is not kept, or is being computed again.
 };
 
-// Copies `spec`. `done` is called once, with `error` NULL on success. It gets all of the contexts
-// in the order of their names for LIST, none for DELETE, and otherwise the one.
+struct context_result {
+    // All of them in the order of their names for LIST, none for DELETE, and otherwise the one.
+    const struct context_info *infos;
+    size_t count;
+    int32_t unreached_workers; // DELETE: see DeleteContextResponse.
+};
+
+// Copies `spec`. `done` is called once, with either an error or a result.
 struct context_call *contexts_start(struct service *service, const struct context_spec *spec,
                                     void (*done)(void *context, const struct error *error,
-                                                 const struct context_info *infos, size_t count),
+                                                 const struct context_result *result),
                                     void *context);
 
 // Before `done`, which is then never called. Only CREATE is undone.

@@ -146,6 +146,7 @@ static enum status submit(struct request *request) {
     struct service *service = request->service;
     uint64_t job = ++service->last_job;
     request->submitted_ns = clock_now_ns();
+    request->draft.spec.keep_stamp = clock_unix_ns();
     enum status status = coordinator_submit(cluster_feed(service->cluster), request->submitted_ns,
                                             job, &request->draft.spec, &request->refusal);
     if (status == STATUS_OK) {

@@ -16,14 +16,10 @@ static bool same_owner(const struct context *context, const uint8_t owner[OWNER_
     return memcmp(context->view.name.owner, owner, OWNER_BYTES) == 0;
 }
 
-bool context_name_equal(const struct context_name *a, const struct context_name *b) {
-    return memcmp(a->owner, b->owner, OWNER_BYTES) == 0 && strcmp(a->text, b->text) == 0;
-}
-
 static struct context *find(const struct coordinator *core, const struct context_name *name) {
     struct context *context;
     TAILQ_FOREACH (context, &core->contexts, link) {
-        if (context_name_equal(&context->view.name, name)) {
+        if (same_owner(context, name->owner) && strcmp(context->view.name.text, name->text) == 0) {
             break;
         }
     }
@@ -39,17 +35,13 @@ static struct context *add(struct coordinator *core, const struct context_name *
         .tokens = count,
         .salt = *salt,
     };
+    context->key = tombstones_key(name->owner, name->text);
     TAILQ_INSERT_TAIL(&core->contexts, context, link);
     return context;
 }
 
 static void discard(struct coordinator *core, struct context *context) {
     TAILQ_REMOVE(&core->contexts, context, link);
-    for (size_t i = 0; i < context->holder_count; i++) {
-        strays_add(core, context->holders[i],
-                   &context->view.name); // Until it says that it is gone.
-    }
-    strays_mark_deleted(core, &context->view.name);
     struct job *keeper = context->keeper;
     free(context->view.ids);
     free(context->holders);
@@ -61,13 +53,6 @@ static void discard(struct coordinator *core, struct context *context) {
         error_set(&cause, STATUS_ABORTED, "the context was deleted while it was being made");
         job_fail(core, keeper, &cause);
     }
-}
-
-static void order_drop(struct coordinator *core, const struct member *member,
-                       const struct context_name *name) {
-    actions_order(core, member,
-                  (struct order){.kind = ORDER_DROP_CONTEXT,
-                                 .context = actions_copy(core, name, 1, sizeof *name)});
 }
 
 static bool remove_holder(struct context *context, const struct member *member) {
@@ -96,7 +81,10 @@ static void release_draining_holders(struct coordinator *core, struct context *c
     for (size_t i = context->holder_count; i-- > 0;) {
         const struct member *member = context->holders[i];
         if (member->view.load.draining) {
-            order_drop(core, member, &context->view.name);
+            const struct context_name *name =
+                actions_copy(core, &context->view.name, 1, sizeof *name);
+            actions_order(core, member,
+                          (struct order){.kind = ORDER_DROP_CONTEXT, .context = name});
             remove_holder(context, member);
         }
     }
@@ -109,17 +97,25 @@ static bool same_content(const struct context *context, const struct news *news)
 }
 
 static void hear_kept(struct coordinator *core, struct member *member, const struct news *news) {
-    if (!member->settled && strays_is_deleted(core, member, &news->context.name)) {
-        order_drop(core, member, &news->context.name);
-        return;
+    const struct context_name *name = &news->context.name;
+    uint64_t stamp = news->context.stamp;
+    struct context *context = find(core, name);
+    if (context != NULL && !same_content(context, news)) {
+        if (!context->made) {
+            return;
+        }
+        // The later one was made while its coordinator knew of no other, and takes the name.
+        deletions_add(core, context->key, MIN(context->stamp, stamp));
+        context = find(core, name);
     }
-    struct context *context = find(core, &news->context.name);
+    if (tombstones_cover(&core->tombstones, tombstones_key(name->owner, name->text), stamp) ||
+        (context != NULL && !same_content(context, news))) {
+        return; // The worker has been told to drop it.
+    }
     if (context == NULL) {
-        context = add(core, &news->context.name, news->context.ids, news->context.count,
-                      &news->context.salt);
-    } else if (!same_content(context, news)) {
-        return; // Another coordinator made one of that name at the same time.
+        context = add(core, name, news->context.ids, news->context.count, &news->context.salt);
     }
+    context->stamp = MAX(context->stamp, stamp);
     remove_holder(context, member);
     context->holders =
         alloc_resize(context->holders, context->holder_count + 1, sizeof(struct member *));
@@ -137,13 +133,22 @@ void contexts_hear(struct coordinator *core, struct member *member, const struct
         hear_kept(core, member, news);
         return;
     }
-    strays_remove(core, member, &news->context.name);
     bool displaced = news->kind == NEWS_CONTEXT_DISPLACED;
     member->crowded = displaced;
     struct context *context = find(core, &news->context.name);
     if (context != NULL && remove_holder(context, member) && context->holder_count == 0 &&
         !displaced) {
         discard(core, context);
+    }
+}
+
+void contexts_bury(struct coordinator *core, const struct tombstones *list) {
+    struct context *next;
+    for (struct context *context = TAILQ_FIRST(&core->contexts); context != NULL; context = next) {
+        next = TAILQ_NEXT(context, link);
+        if (tombstones_cover(list, context->key, context->stamp)) {
+            discard(core, context);
+        }
     }
 }
 
@@ -158,15 +163,17 @@ void contexts_retry(struct coordinator *core) {
 void contexts_lose(struct coordinator *core, const struct member *member) {
     struct context *context;
     TAILQ_FOREACH (context, &core->contexts, link) {
-        if (remove_holder(context, member)) {
-            strays_add(core, member, &context->view.name);
-        }
+        remove_holder(context, member);
     }
 }
 
 void contexts_begin(struct coordinator *core, struct job *keeper) {
-    const struct job_spec *spec = &keeper->spec;
-    add(core, &spec->keep, spec->prompt, spec->prompt_tokens, &spec->salt)->keeper = keeper;
+    struct job_spec *spec = &keeper->spec;
+    spec->keep_stamp = coordinator_stamp_context(core, &spec->keep, spec->keep_stamp);
+    struct context *context =
+        add(core, &spec->keep, spec->prompt, spec->prompt_tokens, &spec->salt);
+    context->stamp = spec->keep_stamp;
+    context->keeper = keeper;
 }
 
 void contexts_end_keeper(struct coordinator *core, const struct job *keeper) {
@@ -178,7 +185,7 @@ void contexts_end_keeper(struct coordinator *core, const struct job *keeper) {
     context->retry_ns = core->now_ns + (RETRY_NS << MIN(context->failures, MOST_RETRY_DOUBLINGS));
     context->failures += keeper->failed;
     if (!context->made) {
-        coordinator_forget_context(core, &keeper->spec.keep);
+        deletions_add(core, context->key, context->stamp); // A worker may be finishing it just now.
     }
 }
 
@@ -193,6 +200,7 @@ static void keep_again(struct coordinator *core, struct context *context) {
         .sampling = {.top_p = 1, .repetition_penalty = 1},
         .keep = view->name,
         .keep_ns = view->expires_ns != 0 ? view->expires_ns - core->now_ns : 0,
+        .keep_stamp = context->stamp,
     };
     context->keeper = job_create(core, 0, &spec);
 }
@@ -271,15 +279,13 @@ enum status coordinator_check_context(const struct coordinator *core,
     return STATUS_OK;
 }
 
-// Every worker is told, since one may be finishing it just now.
-void coordinator_forget_context(struct coordinator *core, const struct context_name *name) {
-    struct context *context = find(core, name);
-    if (context == NULL) {
-        return;
+uint64_t coordinator_delete_context(struct coordinator *core, const struct context_name *name,
+                                    uint64_t unix_ns) {
+    const struct context *context = find(core, name);
+    uint64_t stamp = coordinator_stamp_context(core, name, unix_ns);
+    if (context != NULL) {
+        stamp = MAX(stamp, context->stamp); // Its maker's clock may be ahead of ours.
     }
-    struct context_name copy = *name;
-    discard(core, context);
-    for (size_t i = 0; i < core->member_count; i++) {
-        order_drop(core, core->members[i], &copy);
-    }
+    deletions_add(core, tombstones_key(name->owner, name->text), stamp);
+    return stamp;
 }

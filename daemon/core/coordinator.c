@@ -28,8 +28,8 @@ void coordinator_destroy(struct coordinator *core) {
     id_map_release(&core->legs);
     id_map_release(&core->cache.lengths);
     id_map_release(&core->cache.holdings);
+    tombstones_release(&core->tombstones);
     free(core->members);
-    free(core->strays);
     free(core->actions);
     free(core->garbage);
     free(core);
@@ -75,6 +75,9 @@ void coordinator_hear(struct coordinator *core, int64_t now_ns, uint64_t worker,
     case NEWS_CONTEXT_DROPPED:
     case NEWS_CONTEXT_DISPLACED:
         contexts_hear(core, member, news);
+        break;
+    case NEWS_BURIED:
+        deletions_hear(core, member, &news->tombstones);
         break;
     default: {
         struct leg *leg = id_map_get(&core->legs, news->sequence);

@@ -110,4 +110,11 @@ enum status coordinator_check_context(const struct coordinator *core,
                                       const struct context_name *name, int64_t *room_tokens,
                                       struct error *error);
 
-void coordinator_forget_context(struct coordinator *core, const struct context_name *name);
+// The stamp for a context that is asked for now. Whatever the clock says, no tombstone that we know
+// of covers it.
+uint64_t coordinator_stamp_context(const struct coordinator *core, const struct context_name *name,
+                                   uint64_t unix_ns);
+
+// Also covers one of that name that we have not heard of yet. Returns the tombstone's stamp.
+uint64_t coordinator_delete_context(struct coordinator *core, const struct context_name *name,
+                                    uint64_t unix_ns);

@@ -75,6 +75,7 @@ enum status coordinator_join(struct coordinator *core, uint64_t worker, const ch
     id_map_put(&core->members_by_id, worker, member);
     update_model(core);
     introduce(core, member);
+    deletions_tell(core, member);
     return STATUS_OK;
 }
 
@@ -121,7 +122,6 @@ void fleet_hear_load(struct coordinator *core, struct member *member,
                      const struct member_load *load) {
     if (!member->settled) {
         member->settled = true;
-        strays_remove(core, member, NULL);
         contexts_retry(core);
     }
     bool stalled = load->step_age_ns > core->options.stall_ns;

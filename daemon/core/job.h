@@ -50,6 +50,7 @@ struct job_spec {
     bool score_prompt;
     struct context_name keep; // If it has text, the prompt becomes this context. Nothing is drawn.
     int64_t keep_ns;          // 0 is for ever.
+    uint64_t keep_stamp;      // The Unix time in nanoseconds; see common/tombstones.h.
 };
 
 // Log-probabilities are the model's own, before bias, penalties and temperature.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/status.h"
+#include "common/tombstones.h"
 #include "daemon/core/job.h"
 
 enum pool {
@@ -82,6 +83,7 @@ enum news_kind {
     NEWS_CONTEXT_KEPT,
     NEWS_CONTEXT_DROPPED,
     NEWS_CONTEXT_DISPLACED,
+    NEWS_BURIED,
 };
 
 struct news {
@@ -110,7 +112,9 @@ struct news {
             struct prefix_key salt;
             int64_t remaining_ns;
             uint64_t bytes;
+            uint64_t stamp;
         } context;
+        struct tombstones tombstones;
     };
 };
 
@@ -132,9 +136,10 @@ enum order_kind {
     ORDER_PREFETCH,
     ORDER_CANCEL,
     ORDER_SUSPEND,
-    ORDER_MEET, // The peer is source.address.
-    ORDER_DROP_CONTEXT,
-    ORDER_DRAIN_ALONE, // No peer can take its contexts.
+    ORDER_MEET,         // The peer is source.address.
+    ORDER_DROP_CONTEXT, // Another worker has it now.
+    ORDER_DRAIN_ALONE,  // No peer can take its contexts.
+    ORDER_BURY,
 };
 
 // A command for a worker.
@@ -144,6 +149,7 @@ struct order {
     int32_t sequence_count;
     struct order_source source;
     const struct context_name *context; // DROP_CONTEXT.
+    struct tombstones tombstones;       // BURY.
 
     // RUN.
     const struct job_spec *spec;

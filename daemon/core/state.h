@@ -95,19 +95,14 @@ struct job {
 struct context {
     struct context_view view; // First, so that a view leads back here.
     TAILQ_ENTRY(context) link;
+    uint64_t key; // This and the next are what tombstones go by.
+    uint64_t stamp;
     struct member **holders;
     size_t holder_count;
     bool made;          // Some worker has held it.
     struct job *keeper; // The job that is putting it on a worker.
     int32_t failures;
     int64_t retry_ns;
-};
-
-// A context that a worker may still have, although we no longer count on it.
-struct stray {
-    uint64_t instance;
-    struct context_name name;
-    bool deleted;
 };
 
 struct cache_index {
@@ -135,8 +130,7 @@ struct coordinator {
     struct id_map legs;
     uint64_t last_leg_id;
     TAILQ_HEAD(, context) contexts;
-    struct stray *strays; // Oldest first.
-    size_t stray_count;
+    struct tombstones tombstones;
     uint64_t migrations;
     uint64_t recoveries;
 
@@ -203,21 +197,17 @@ void sequence_hear(struct coordinator *core, struct leg *leg, const struct news 
 void sequence_resume(struct coordinator *core, struct choice *choice, struct order_source source);
 void sequence_lose(struct coordinator *core, struct leg *leg);
 
-// strays.c
-void strays_add(struct coordinator *core, const struct member *member,
-                const struct context_name *name);
-void strays_mark_deleted(struct coordinator *core, const struct context_name *name);
-bool strays_is_deleted(const struct coordinator *core, const struct member *member,
-                       const struct context_name *name);
-// With a NULL name, all of the member's.
-void strays_remove(struct coordinator *core, const struct member *member,
-                   const struct context_name *name);
+// deletions.c
+void deletions_add(struct coordinator *core, uint64_t key, uint64_t stamp);
+void deletions_hear(struct coordinator *core, const struct member *member,
+                    const struct tombstones *told);
+void deletions_tell(struct coordinator *core, const struct member *newcomer);
 
 // contexts.c
-bool context_name_equal(const struct context_name *a, const struct context_name *b);
 void contexts_begin(struct coordinator *core, struct job *keeper);
 void contexts_end_keeper(struct coordinator *core, const struct job *keeper);
 void contexts_hear(struct coordinator *core, struct member *member, const struct news *news);
+void contexts_bury(struct coordinator *core, const struct tombstones *list);
 void contexts_retry(struct coordinator *core);
 void contexts_lose(struct coordinator *core, const struct member *member);
 void contexts_tick(struct coordinator *core);

@@ -174,6 +174,13 @@ static enum status erase(struct client *client, int argc, char **argv, struct er
                     &deltad__v1__delete_context_response__descriptor, &reply, error) != STATUS_OK) {
         return error->status;
     }
+    uint32_t unreached = ((Deltad__V1__DeleteContextResponse *)reply)->unreached_workers;
+    if (unreached > 0) {
+        output_line(stderr,
+                    "deleted, but %u of the workers could not be reached; to be sure, delete it "
+                    "again once they are back",
+                    unreached);
+    }
     client_release(reply);
     return STATUS_OK;
 }

@@ -41,18 +41,18 @@ static void reply_with_list(struct rpc_call *call, const struct context_info *in
     free(items);
 }
 
-static void on_done(void *context, const struct error *error, const struct context_info *infos,
-                    size_t count) {
+static void on_done(void *context, const struct error *error, const struct context_result *result) {
     struct exchange *exchange = context;
     if (error != NULL) {
         rpc_call_finish(exchange->call, error);
     } else if (exchange->verb == CONTEXT_LIST) {
-        reply_with_list(exchange->call, infos, count);
+        reply_with_list(exchange->call, result->infos, result->count);
     } else if (exchange->verb == CONTEXT_DELETE) {
         Deltad__V1__DeleteContextResponse reply = DELTAD__V1__DELETE_CONTEXT_RESPONSE__INIT;
+        reply.unreached_workers = result->unreached_workers;
         rpc_call_reply(exchange->call, &reply.base);
     } else {
-        Deltad__V1__Context reply = describe(infos);
+        Deltad__V1__Context reply = describe(result->infos);
         rpc_call_reply(exchange->call, &reply.base);
     }
     free(exchange);

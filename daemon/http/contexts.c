@@ -30,22 +30,26 @@ static void write_context(struct text_buffer *out, const struct context_info *in
     text_append_string(out, "}");
 }
 
-static void on_done(void *context, const struct error *error, const struct context_info *infos,
-                    size_t count) {
+static void on_done(void *context, const struct error *error, const struct context_result *result) {
     struct waiter waiter = *(struct waiter *)context;
     free(context);
     if (error) {
         exchange_fail(waiter.exchange, 0, error);
         return;
     }
-    bool is_list = waiter.verb == CONTEXT_LIST;
     struct text_buffer body = {0};
-    text_append_string(&body, is_list ? "{\"object\":\"list\",\"data\":[" : "");
-    for (size_t i = 0; i < count; i++) {
-        text_append_string(&body, i > 0 ? "," : "");
-        write_context(&body, &infos[i]);
+    if (waiter.verb == CONTEXT_LIST) {
+        text_append_string(&body, "{\"object\":\"list\",\"data\":[");
+        for (size_t i = 0; i < result->count; i++) {
+            text_append_string(&body, i > 0 ? "," : "");
+            write_context(&body, &result->infos[i]);
+        }
+        text_append_string(&body, "]}");
+    } else if (waiter.verb == CONTEXT_DELETE) {
+        text_printf(&body, "{\"unreached_workers\":%d}", result->unreached_workers);
+    } else {
+        write_context(&body, result->infos);
     }
-    text_append_string(&body, is_list ? "]}" : count == 0 ? "{}" : "");
     route_reply_json(waiter.exchange, &body);
 }
 

@@ -172,9 +172,16 @@ static bool read_kept(const Deltad__Worker__ContextKept *message, int32_t vocab,
     news->context.remaining_ns =
         (int64_t)MIN(message->remaining_ms, LONGEST_LIFETIME_MS) * NS_PER_MS;
     news->context.bytes = message->bytes;
+    news->context.stamp = message->stamp;
     return read_name(message->context, &news->context.name) && message->n_tokens > 0 &&
            are_tokens(message->tokens, message->n_tokens, vocab) &&
            read_key(message->salt, news->context.salt.bytes);
+}
+
+static bool read_buried(const Deltad__Worker__Tombstones *message, struct news *news) {
+    news->kind = NEWS_BURIED;
+    news->tombstones = (struct tombstones){message->keys, message->stamps, message->n_keys};
+    return message->n_keys == message->n_stamps && message->n_keys <= LIMIT_TOMBSTONES;
 }
 
 static bool read_event(const Deltad__Worker__Event *event, int32_t vocab, struct news *news) {
@@ -221,6 +228,8 @@ static bool read_event(const Deltad__Worker__Event *event, int32_t vocab, struct
     case DELTAD__WORKER__EVENT__KIND_CONTEXT_DISPLACED:
         news->kind = NEWS_CONTEXT_DISPLACED;
         return read_name(event->context_displaced, &news->context.name);
+    case DELTAD__WORKER__EVENT__KIND_BURIED:
+        return read_buried(event->buried, news);
     default:
         return false;
     }

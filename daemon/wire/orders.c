@@ -17,6 +17,7 @@ struct parts {
     Deltad__Worker__Prefetch prefetch;
     Deltad__Worker__ContextCommand context;
     Deltad__Worker__Drain drain;
+    Deltad__Worker__Tombstones tombstones;
 };
 
 Deltad__Worker__ContextName wire_context_name(const struct context_name *name) {
@@ -90,6 +91,7 @@ static Deltad__Worker__Run *write_run(struct parts *parts, const struct order *o
         parts->name = wire_context_name(&spec->keep);
         run->keep = &parts->name;
         run->keep_ms = CEIL_DIV(spec->keep_ns, NS_PER_MS);
+        run->keep_stamp = spec->keep_stamp;
     }
     return run;
 }
@@ -116,6 +118,15 @@ static Deltad__Worker__ContextCommand *write_drop(struct parts *parts, const str
     parts->context.verb = DELTAD__WORKER__CONTEXT_COMMAND__VERB__DROP;
     parts->context.context = &parts->name;
     return &parts->context;
+}
+
+static Deltad__Worker__Tombstones *write_bury(struct parts *parts, const struct order *order) {
+    deltad__worker__tombstones__init(&parts->tombstones);
+    parts->tombstones.n_keys = order->tombstones.count;
+    parts->tombstones.keys = order->tombstones.keys;
+    parts->tombstones.n_stamps = order->tombstones.count;
+    parts->tombstones.stamps = order->tombstones.stamps;
+    return &parts->tombstones;
 }
 
 void wire_order(const struct order *order,
@@ -157,6 +168,10 @@ void wire_order(const struct order *order,
         parts.drain.abandon_contexts = true;
         command->kind_case = DELTAD__WORKER__COMMAND__KIND_DRAIN;
         command->drain = &parts.drain;
+        break;
+    case ORDER_BURY:
+        command->kind_case = DELTAD__WORKER__COMMAND__KIND_BURY;
+        command->bury = write_bury(&parts, order);
         break;
     }
     send(context, command);

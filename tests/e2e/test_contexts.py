@@ -1,24 +1,16 @@
 """The prefix cache as a client sees it, and kept contexts."""
 
-import contextlib
 import signal
 
 import checkpoint
 import make_checkpoint
 import pytest
-from cable import Cable
 from client import GREEDY, PATIENCE_S, prompt_of, refused, wait_until
 
 DOCUMENT = prompt_of(700)
 ASKING = {"max_tokens": 6, "logprobs": 0, **GREEDY}
 # A transfer that timed out would be computed instead, and change the counts.
 PATIENT = f"--transfer-timeout={PATIENCE_S}"
-
-
-@pytest.fixture
-def cable():
-    with contextlib.ExitStack() as cables:
-        yield lambda worker: cables.enter_context(contextlib.closing(Cable(worker)))
 
 
 def assert_as_cold(judge, answer, prompt: list[int], least_cached: int) -> None:
@@ -34,10 +26,6 @@ def ask(judge, server, name: str, tokens: list[int], **options) -> None:
 
 def listed(server, **options) -> dict:
     return {each.name: each for each in server.call("Contexts/List", **options).contexts}
-
-
-def wait_until_away(server, worker) -> None:
-    wait_until(lambda: worker.address not in [each.address for each in server.workers()], "a loss")
 
 
 @pytest.mark.parametrize("threshold", [0, 100])
@@ -185,21 +173,6 @@ def test_a_context_outlives_its_worker_and_its_coordinator(launch, judge, number
     leaving, staying = workers if workers[0].address == holder else workers[::-1]
     leaving.signal(number)
     leaving.wait()
-    wait_until_away(server, leaving)
     wait_until(lambda: listed(server)["doc"].worker == staying.address, "the new holder")
     assert (server.metric("deltad_transfer_bytes_total") > 0) == (number == signal.SIGTERM)
     ask(judge, server, "doc", DOCUMENT)
-
-
-def test_a_context_deleted_while_its_worker_is_away_stays_deleted(launch, cable):
-    holder = cable(launch.worker("both"))
-    server = launch.serve(workers=[holder, launch.worker("prefill")])
-    server.wait_for_workers(2)
-    assert server.call("Contexts/Create", name="doc", text="a").worker == holder.address
-    holder.cut()
-    wait_until_away(server, holder)
-    server.call("Contexts/Delete", name="doc")
-    holder.mend()
-    server.wait_for_workers(2)
-    server.wait_until_idle()
-    assert listed(server) == {}

@@ -31,6 +31,7 @@ static struct job_spec spec_of(const struct client *client) {
                      .min_tokens = ask->min_tokens},
         .score_prompt = ask->scores,
         .keep = ask->keeps ? context_of(client) : (struct context_name){.text = ""},
+        .keep_stamp = client->front->world->now_ns,
     };
 }
 
@@ -175,9 +176,17 @@ bool client_context_is_held(const struct client *client) {
     return view != NULL && view->worker != 0;
 }
 
-void client_forget_context(const struct client *client, struct front *front) {
+bool client_context_is_known(const struct client *client, const struct front *front) {
     struct context_name name = context_of(client);
+    return coordinator_find_context(front->core, &name) != NULL;
+}
+
+void client_delete_context(struct client *client, struct front *front) {
+    struct context_name name = context_of(client);
+    world_trace(front->world, "the context of job %llu is deleted",
+                (unsigned long long)client->job);
+    client->deleter = front;
     front_enter(front);
-    coordinator_forget_context(front->core, &name);
+    coordinator_delete_context(front->core, &name, front->world->now_ns);
     front_leave(front);
 }

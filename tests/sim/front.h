@@ -49,6 +49,7 @@ struct client {
     struct reference scored;
     int32_t *history; // The prompt, then the first choice's tokens.
     int32_t history_tokens;
+    struct front *deleter; // Of its context.
 };
 
 struct front_counts {
@@ -76,4 +77,5 @@ void client_stop_choice(struct client *client, int32_t choice);
 
 // For a request that keeps a context.
 bool client_context_is_held(const struct client *client);
-void client_forget_context(const struct client *client, struct front *front);
+bool client_context_is_known(const struct client *client, const struct front *front);
+void client_delete_context(struct client *client, struct front *front);

@@ -9,6 +9,7 @@ enum {
     MOST_FRONTS = 2,
     MOST_CLIENTS = 16,
     MOST_FAULTS = 6,
+    MOST_DELETIONS = 8,
     CONTEXT_TOKENS = 1536,
     PAGE = 256,
     STOP_TOKENS = 20,
@@ -140,6 +141,15 @@ static void arrive(void *argument) {
         int64_t most_ns = percent(trial, 50) ? 30 * NS_PER_MS : NS_PER_S;
         world_after(trial->world, world_between(trial->world, 0, most_ns), front_actor(front),
                     meddle, client);
+    }
+}
+
+// Through any coordinator, which may never have heard of it.
+static void delete_one(void *argument) {
+    struct trial *trial = argument;
+    struct client *client = trial->clients[between(trial, 0, MAX(trial->client_count - 1, 0))];
+    if (client != NULL && client->ask.keeps && client->outcome == OUTCOME_WHOLE) {
+        client_delete_context(client, trial->fronts[between(trial, 0, trial->front_count - 1)]);
     }
 }
 
@@ -288,6 +298,9 @@ static void schedule_storm(struct trial *trial) {
     for (int32_t i = 0; i < trial->fault_count; i++) {
         world_after(world, world_between(world, 0, STORM_NS), NULL, strike, trial);
     }
+    for (int32_t i = trial->keeps ? between(trial, 0, MOST_DELETIONS) : 0; i > 0; i--) {
+        world_after(world, world_between(world, 0, STORM_NS - 1), NULL, delete_one, trial);
+    }
     supervise(trial);
 }
 
@@ -336,7 +349,7 @@ static bool clients_have_ended(const struct trial *trial) {
 static bool contexts_are_held(const struct trial *trial) {
     for (int32_t i = 0; trial->roomy && i < trial->client_count; i++) {
         const struct client *client = trial->clients[i];
-        if (client->ask.keeps && client->outcome == OUTCOME_WHOLE &&
+        if (client->ask.keeps && client->outcome == OUTCOME_WHOLE && client->deleter == NULL &&
             !front_actor(client->front)->dead && !client_context_is_held(client)) {
             return false;
         }
@@ -344,11 +357,22 @@ static bool contexts_are_held(const struct trial *trial) {
     return true;
 }
 
-// Contexts are deleted each time, because another coordinator may be keeping one again.
-static bool workers_are_idle(const struct trial *trial) {
+// One deletion is enough, unless its coordinator died, perhaps before anyone else had heard of it.
+static void delete_the_rest(struct trial *trial) {
     for (int32_t i = 0; i < trial->client_count; i++) {
-        if (trial->clients[i]->ask.keeps) {
-            client_forget_context(trial->clients[i], trial->fronts[0]);
+        struct client *client = trial->clients[i];
+        if (client->ask.keeps && (client->deleter == NULL || front_actor(client->deleter)->dead)) {
+            client_delete_context(client, trial->fronts[0]);
+        }
+    }
+}
+
+static bool nothing_is_left(const struct trial *trial) {
+    for (int32_t i = 0; i < trial->client_count; i++) {
+        for (int32_t front = 0; front < trial->front_count; front++) {
+            if (client_context_is_known(trial->clients[i], trial->fronts[front])) {
+                return false;
+            }
         }
     }
     for (int32_t number = 1; number <= trial->worker_count; number++) {
@@ -387,8 +411,9 @@ bool trial_run(struct trial_options options, struct trial_totals *totals, struct
     if (!await(&trial, contexts_are_held)) {
         world_violate(world, "a kept context was lost");
     }
-    if (!await(&trial, workers_are_idle)) {
-        world_violate(world, "a worker still holds memory");
+    delete_the_rest(&trial);
+    if (!await(&trial, nothing_is_left)) {
+        world_violate(world, "a deleted context is still known, or a worker still holds memory");
     }
     for (int32_t i = 0; i < trial.front_count; i++) {
         retire_front(&trial, trial.fronts[i]);

@@ -4,7 +4,7 @@
 set -euo pipefail
 
 allowed=(
-    '(alloc|error|id_map|prefix)_.*'
+    '(alloc|error|id_map|prefix|tombstones)_.*'
     '(__)?(mem(chr|cmp|cpy|move|set)|str(chr|cmp|len|ncmp)|snprintf)(_chk)?'
     'free|qsort|bsearch|ceil|floor|fmax|fmin|sqrt'
     'deltad__.*|protobuf_c_.*'

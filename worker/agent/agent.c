@@ -215,10 +215,25 @@ static enum status no_such_context(struct kept_name name, struct error *error) {
     return error_set(error, STATUS_NOT_FOUND, "no context named '%s' is kept here", name.name);
 }
 
+static bool drop(struct agent *agent, struct kept_name name, uint64_t stamp) {
+    if (stamp == 0) {
+        return scheduler_drop(agent->scheduler, name);
+    }
+    uint64_t key = tombstones_key(name.owner.bytes, name.name);
+    return scheduler_bury(agent->scheduler, &(struct tombstones){&key, &stamp, 1});
+}
+
+static void bury(struct agent *agent, const Deltad__Worker__Tombstones *given) {
+    if (given->n_keys == given->n_stamps && given->n_keys <= LIMIT_TOMBSTONES) {
+        scheduler_bury(agent->scheduler,
+                       &(struct tombstones){given->keys, given->stamps, given->n_keys});
+    }
+}
+
 static enum status start_context_command(struct agent *agent, struct file_command *command,
                                          struct error *error) {
     if (command->verb == DELTAD__WORKER__CONTEXT_COMMAND__VERB__DROP) {
-        if (!scheduler_drop(agent->scheduler, command->name)) {
+        if (!drop(agent, command->name, command->stamp)) {
             return no_such_context(command->name, error);
         }
         agent_reply(agent, command->from, NULL, NULL, 0);
@@ -251,6 +266,7 @@ static void context_command(struct agent *agent, uint64_t session,
         .from = {session, given->id},
         .verb = given->verb,
         .keep_ns = decode_lifetime_ns(given->keep_ms),
+        .stamp = given->stamp,
         .most_tokens = given->most_tokens,
     };
     Deltad__Worker__ContextName name = DELTAD__WORKER__CONTEXT_NAME__INIT;
@@ -295,6 +311,9 @@ static void obey(struct agent *agent, uint64_t session, const Deltad__Worker__Co
         break;
     case DELTAD__WORKER__COMMAND__KIND_MEET:
         agent->config.handlers.meet(agent->config.context, command->meet);
+        break;
+    case DELTAD__WORKER__COMMAND__KIND_BURY:
+        bury(agent, command->bury);
         break;
     default: // From a newer coordinator.
         break;

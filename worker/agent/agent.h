@@ -12,6 +12,7 @@ struct file_command {
     Deltad__Worker__ContextCommand__Verb verb;
     struct kept_name name;
     int64_t keep_ns;
+    uint64_t stamp;
     int32_t most_tokens;
 };
 

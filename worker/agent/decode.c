@@ -132,6 +132,7 @@ static enum status decode_keep(const Deltad__Worker__Run *run, struct run_reques
                          "a context is kept by a held run of a prompt alone");
     }
     request->keep_ns = decode_lifetime_ns(run->keep_ms);
+    request->keep_stamp = run->keep_stamp;
     return decode_name(run->keep, &request->keep, error);
 }
 

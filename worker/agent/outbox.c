@@ -141,8 +141,18 @@ static void add_kept(struct outbox *outbox, const struct report *report,
     kept.salt = key_bytes(&given->salt);
     kept.snapshot_tokens = given->snapshot_tokens;
     kept.remaining_ms = CEIL_DIV(given->remaining_ns, NS_PER_MS);
+    kept.stamp = given->stamp;
     kept.bytes = hello->slot_bytes + hello->page_bytes / PAGE_TOKENS * given->snapshot_tokens;
     OUTBOX_ADD(outbox, 0, CONTEXT_KEPT, context_kept, &kept);
+}
+
+static void add_buried(struct outbox *outbox, const struct tombstones *list) {
+    Deltad__Worker__Tombstones buried = DELTAD__WORKER__TOMBSTONES__INIT;
+    buried.n_keys = list->count;
+    buried.keys = list->keys;
+    buried.n_stamps = list->count;
+    buried.stamps = list->stamps;
+    OUTBOX_ADD(outbox, 0, BURIED, buried, &buried);
 }
 
 void outbox_add_report(struct outbox *outbox, const struct report *report,
@@ -181,6 +191,9 @@ void outbox_add_report(struct outbox *outbox, const struct report *report,
     case REPORT_DROPPED:
     case REPORT_DISPLACED:
         add_kept(outbox, report, hello);
+        break;
+    case REPORT_BURIED:
+        add_buried(outbox, report->tombstones);
         break;
     }
 }

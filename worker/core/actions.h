@@ -3,6 +3,7 @@
 
 #include "common/prefix.h"
 #include "common/status.h"
+#include "common/tombstones.h"
 #include "worker/exec/plan.h"
 
 // A sequence, as the coordinator that sent it knows it.
@@ -59,6 +60,7 @@ struct kept_report {
     struct prefix_key salt;
     int32_t snapshot_tokens;
     int64_t remaining_ns; // 0 is for ever.
+    uint64_t stamp;
 };
 
 // These mirror the events of proto/worker.proto.
@@ -76,6 +78,7 @@ enum report_kind {
     REPORT_KEPT,
     REPORT_DROPPED,
     REPORT_DISPLACED,
+    REPORT_BURIED,
 };
 
 struct report {
@@ -93,6 +96,7 @@ struct report {
     const struct transfer_report *transfer;
     const struct cached_report *cached;
     const struct kept_report *kept;
+    const struct tombstones *tombstones;
 };
 
 struct pin_request {

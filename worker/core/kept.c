@@ -30,14 +30,37 @@ static struct kept_report describe(const struct scheduler *scheduler, const stru
         .salt = request->salt,
         .snapshot_tokens = kept->replica->snapshot->tokens,
         .remaining_ns = expires ? MAX(kept->expires_ns - scheduler->now_ns, 1) : 0,
+        .stamp = request->keep_stamp,
     };
 }
 
-void kept_announce(const struct scheduler *scheduler, const struct kept *kept,
-                   enum report_kind kind, uint64_t session) {
+static void announce(const struct scheduler *scheduler, const struct kept *kept,
+                     enum report_kind kind, uint64_t session) {
     struct kept_report report = describe(scheduler, kept);
     scheduler_report(scheduler,
                      (struct report){.kind = kind, .to.session = session, .kept = &report});
+}
+
+static void announce_buried(const struct scheduler *scheduler, const struct tombstones *list,
+                            uint64_t session) {
+    if (list->count > 0) {
+        scheduler_report(
+            scheduler,
+            (struct report){.kind = REPORT_BURIED, .to.session = session, .tombstones = list});
+    }
+}
+
+void kept_introduce(const struct scheduler *scheduler, uint64_t session) {
+    announce_buried(scheduler, &scheduler->tombstones, session);
+    const struct kept *kept = NULL;
+    TAILQ_FOREACH (kept, &scheduler->kept, link) {
+        announce(scheduler, kept, REPORT_KEPT, session);
+    }
+}
+
+static bool is_covered(const struct run_request *request, const struct tombstones *list) {
+    uint64_t key = tombstones_key(request->keep.owner.bytes, request->keep.name);
+    return tombstones_cover(list, key, request->keep_stamp);
 }
 
 static void discard(struct scheduler *scheduler, struct kept *kept) {
@@ -79,6 +102,9 @@ static struct tier_size footprint(const struct scheduler *scheduler, const struc
 
 enum status kept_check(const struct scheduler *scheduler, const struct run_request *request,
                        const struct replica *replica, struct error *error) {
+    if (is_covered(request, &scheduler->tombstones)) {
+        return error_set(error, STATUS_ABORTED, "the context was deleted while it was being made");
+    }
     struct tier_size size = scheduler->config.sizes[TIER_DEVICE];
     struct tier_size most = {
         .slots = MIN((int32_t)(size.slots * KEPT_SLOT_SHARE), size.slots - 2),
@@ -112,12 +138,12 @@ void kept_add(struct scheduler *scheduler, struct run *run, struct replica *repl
     if (replaced != NULL) {
         // A second attempt at the same context must not look like its deletion.
         if (replaced->replica != replica) {
-            kept_announce(scheduler, replaced, REPORT_DROPPED, 0);
+            announce(scheduler, replaced, REPORT_DROPPED, 0);
         }
         discard(scheduler, replaced);
     }
     TAILQ_INSERT_TAIL(&scheduler->kept, kept, link);
-    kept_announce(scheduler, kept, REPORT_KEPT, 0);
+    announce(scheduler, kept, REPORT_KEPT, 0);
 }
 
 bool kept_displace(struct scheduler *scheduler) {
@@ -131,7 +157,7 @@ bool kept_displace(struct scheduler *scheduler) {
             shortest = kept;
         }
     }
-    kept_announce(scheduler, shortest, REPORT_DISPLACED, 0);
+    announce(scheduler, shortest, REPORT_DISPLACED, 0);
     discard(scheduler, shortest);
     return true;
 }
@@ -141,9 +167,26 @@ bool scheduler_drop(struct scheduler *scheduler, struct kept_name name) {
     if (kept == NULL) {
         return false;
     }
-    kept_announce(scheduler, kept, REPORT_DROPPED, 0);
+    announce(scheduler, kept, REPORT_DROPPED, 0);
     discard(scheduler, kept);
     return true;
+}
+
+bool scheduler_bury(struct scheduler *scheduler, const struct tombstones *told) {
+    struct tombstones gained = tombstones_merge(&scheduler->tombstones, told);
+    announce_buried(scheduler, &gained, 0);
+    tombstones_release(&gained);
+    bool dropped = false;
+    struct kept *next = NULL;
+    for (struct kept *kept = TAILQ_FIRST(&scheduler->kept); kept != NULL; kept = next) {
+        next = TAILQ_NEXT(kept, link);
+        if (is_covered(&kept->run->request, told)) {
+            announce(scheduler, kept, REPORT_DROPPED, 0);
+            discard(scheduler, kept);
+            dropped = true;
+        }
+    }
+    return dropped;
 }
 
 bool scheduler_save(struct scheduler *scheduler, struct kept_name name) {
@@ -166,7 +209,7 @@ int64_t kept_advance(struct scheduler *scheduler) {
     for (struct kept *kept = TAILQ_FIRST(&scheduler->kept); kept != NULL; kept = next) {
         next = TAILQ_NEXT(kept, link);
         if (kept->expires_ns <= scheduler->now_ns) {
-            kept_announce(scheduler, kept, REPORT_DROPPED, 0);
+            announce(scheduler, kept, REPORT_DROPPED, 0);
             discard(scheduler, kept);
         } else {
             next_ns = MIN(next_ns, kept->expires_ns);

@@ -66,6 +66,7 @@ void scheduler_destroy(struct scheduler *scheduler) {
         pool_destroy(&scheduler->tiers[tier].pages);
     }
     pool_destroy(&scheduler->lanes);
+    tombstones_release(&scheduler->tombstones);
     free(scheduler);
 }
 
@@ -184,10 +185,7 @@ void scheduler_attach(struct scheduler *scheduler, uint64_t session, int64_t now
             snapshot_announce(scheduler, snapshot, REPORT_CACHED, session);
         }
     }
-    const struct kept *kept = NULL;
-    TAILQ_FOREACH (kept, &scheduler->kept, link) {
-        kept_announce(scheduler, kept, REPORT_KEPT, session);
-    }
+    kept_introduce(scheduler, session);
 }
 
 void scheduler_detach(struct scheduler *scheduler, uint64_t session) {

@@ -80,6 +80,7 @@ struct run_request {
     bool score_prompt;
     struct kept_name keep; // No name for none.
     int64_t keep_ns;
+    uint64_t keep_stamp;
     const char *request_id;
 };
 
@@ -126,9 +127,12 @@ void scheduler_cancel(struct scheduler *scheduler, struct seq_name name,
                       const struct error *reason);
 void scheduler_suspend(struct scheduler *scheduler, struct seq_name name);
 
-// Reports the cached snapshots and the kept contexts to a new session.
+// Reports the cached snapshots, the tombstones and the kept contexts to a new session.
 void scheduler_attach(struct scheduler *scheduler, uint64_t session, int64_t now_ns);
 void scheduler_detach(struct scheduler *scheduler, uint64_t session);
+
+// Drops the contexts that they cover, for good. Returns whether there was one.
+bool scheduler_bury(struct scheduler *scheduler, const struct tombstones *told);
 
 // Both return false if there is no such context.
 bool scheduler_drop(struct scheduler *scheduler, struct kept_name name);

@@ -189,6 +189,7 @@ struct scheduler {
     TAILQ_HEAD(, copy) copies;
     TAILQ_HEAD(, loan) loans;
     TAILQ_HEAD(, kept) kept;
+    struct tombstones tombstones;
     struct step steps[SCHEDULER_MAX_DEPTH];
     uint64_t steps_launched;
     uint64_t steps_finished;
@@ -304,8 +305,7 @@ void loan_digested(struct scheduler *scheduler, uint64_t job, uint64_t digest);
 enum status kept_check(const struct scheduler *scheduler, const struct run_request *request,
                        const struct replica *replica, struct error *error);
 void kept_add(struct scheduler *scheduler, struct run *run, struct replica *replica);
-void kept_announce(const struct scheduler *scheduler, const struct kept *kept,
-                   enum report_kind kind, uint64_t session);
+void kept_introduce(const struct scheduler *scheduler, uint64_t session);
 // Turns the shortest context into ordinary cache. False if there is none.
 bool kept_displace(struct scheduler *scheduler);
 int64_t kept_advance(struct scheduler *scheduler);

@@ -219,6 +219,7 @@ static void deliver_header(void *job) {
         .source = {chore->path, header->snapshot_tokens, true},
         .keep = {header->owner, header->name},
         .keep_ns = chore->command.keep_ns,
+        .keep_stamp = chore->command.stamp,
     };
     agent_restore(chore->shell->agent, chore->command.from, request, clock_now_ns());
     chore_finish(chore);

@@ -2,10 +2,24 @@
 
 static const struct context_name NAME = {.text = "doc"};
 
-static void hear_context(uint64_t worker, enum news_kind kind) {
-    struct news news = {.kind = kind, .context = {.name = NAME, .count = 5}};
-    news.context.ids = trace_spec(5).prompt;
+enum {
+    TOKENS = 5,
+    MADE = 100, // A stamp.
+};
+
+static void hear_version(uint64_t worker, enum news_kind kind, uint64_t stamp, int32_t tokens) {
+    struct news news = {.kind = kind, .context = {.name = NAME, .count = tokens, .stamp = stamp}};
+    news.context.ids = trace_spec(tokens).prompt;
     trace_hear(worker, news);
+}
+
+static void hear_context(uint64_t worker, enum news_kind kind) {
+    hear_version(worker, kind, MADE, TOKENS);
+}
+
+static void hear_buried(uint64_t worker, uint64_t stamp) {
+    uint64_t key = tombstones_key(NAME.owner, NAME.text);
+    trace_hear(worker, (struct news){.kind = NEWS_BURIED, .tombstones = {&key, &stamp, 1}});
 }
 
 static void keep_on_the_first_of_two(void) {
@@ -35,32 +49,86 @@ static void unless_it_was_deleted_meanwhile(void **state) {
     (void)state;
     keep_on_the_first_of_two();
     trace_leave(1);
-    coordinator_forget_context(core, &NAME);
+    coordinator_delete_context(core, &NAME, MADE + 1);
     bring_back_the_first();
-    EXPECT("w2 drop; w1 drop");
+    EXPECT("w2 bury; w1 bury");
     assert_null(coordinator_find_context(core, &NAME));
 }
 
 static void or_the_order_to_drop_it_never_arrived(void **state) {
     (void)state;
     keep_on_the_first_of_two();
-    coordinator_forget_context(core, &NAME);
+    coordinator_delete_context(core, &NAME, MADE + 1);
     trace_leave(1);
-    EXPECT("w1 drop; w2 drop");
+    EXPECT("w1 bury; w2 bury");
     bring_back_the_first();
-    EXPECT("w1 drop");
+    EXPECT("w1 bury");
+    assert_null(coordinator_find_context(core, &NAME));
+}
+
+static void or_another_worker_has_heard_of_its_deletion(void **state) {
+    (void)state;
+    trace_join(2, POOL_DECODE);
+    hear_buried(2, MADE);
+    bring_back_the_first();
+    EXPECT("w1 bury");
+    assert_null(coordinator_find_context(core, &NAME));
+}
+
+static void word_of_a_deletion_ends_the_upkeep_and_is_passed_on_once(void **state) {
+    (void)state;
+    keep_on_the_first_of_two();
+    trace_leave(1);
+    trace_pass(COORDINATOR_TICK_NS);
+    trace_join(3, POOL_DECODE);
+    EXPECT("w2 hold #1");
+    hear_buried(3, MADE);
+    EXPECT("w2 cancel #1; w2 bury");
+    hear_buried(2, MADE);
+    trace_pass(NS_PER_S);
+    EXPECT("");
     assert_null(coordinator_find_context(core, &NAME));
 }
 
 static void a_deletion_is_not_held_against_a_later_context_of_that_name(void **state) {
     (void)state;
     keep_on_the_first_of_two();
-    coordinator_forget_context(core, &NAME);
+    uint64_t deleted = coordinator_delete_context(core, &NAME, MADE + 1);
     hear_context(1, NEWS_CONTEXT_DROPPED);
-    hear_context(1, NEWS_CONTEXT_KEPT);
+    hear_version(2, NEWS_CONTEXT_KEPT, deleted + 1, TOKENS);
+    hear_buried(2, deleted);
     trace_leave(1);
     bring_back_the_first();
-    assert_int_equal(coordinator_find_context(core, &NAME)->worker, 1);
+    assert_int_equal(coordinator_find_context(core, &NAME)->worker, 2);
+}
+
+static void a_clock_that_is_behind_neither_spares_a_context_nor_dooms_the_next(void **state) {
+    (void)state;
+    keep_on_the_first_of_two();
+    assert_int_equal(coordinator_delete_context(core, &NAME, 1), MADE);
+    assert_null(coordinator_find_context(core, &NAME));
+    struct job_spec spec = trace_spec(TOKENS);
+    spec.keep = NAME;
+    spec.keep_stamp = 2;
+    trace_submit(1, spec);
+    struct action action;
+    uint64_t stamp = 0;
+    while (coordinator_next_action(core, &action)) {
+        stamp = action.order.keeps ? action.order.spec->keep_stamp : stamp;
+    }
+    assert_int_equal(stamp, MADE + 1);
+}
+
+static void of_two_contexts_with_one_name_the_later_stays(void **state) {
+    (void)state;
+    keep_on_the_first_of_two();
+    hear_version(2, NEWS_CONTEXT_KEPT, MADE - 1, TOKENS - 1);
+    EXPECT("w1 bury; w2 bury");
+    assert_int_equal(coordinator_find_context(core, &NAME)->tokens, TOKENS);
+    hear_version(2, NEWS_CONTEXT_KEPT, MADE + 1, TOKENS + 1);
+    EXPECT("w1 bury; w2 bury");
+    hear_context(1, NEWS_CONTEXT_DROPPED);
+    assert_int_equal(coordinator_find_context(core, &NAME)->tokens, TOKENS + 1);
 }
 
 static void a_displaced_context_is_kept_again_elsewhere(void **state) {
@@ -111,7 +179,11 @@ int main(void) {
         TRACE_TEST(a_worker_that_returns_brings_its_context_back),
         TRACE_TEST(unless_it_was_deleted_meanwhile),
         TRACE_TEST(or_the_order_to_drop_it_never_arrived),
+        TRACE_TEST(or_another_worker_has_heard_of_its_deletion),
+        TRACE_TEST(word_of_a_deletion_ends_the_upkeep_and_is_passed_on_once),
         TRACE_TEST(a_deletion_is_not_held_against_a_later_context_of_that_name),
+        TRACE_TEST(a_clock_that_is_behind_neither_spares_a_context_nor_dooms_the_next),
+        TRACE_TEST(of_two_contexts_with_one_name_the_later_stays),
         TRACE_TEST(a_displaced_context_is_kept_again_elsewhere),
         TRACE_TEST(a_context_that_one_worker_has_no_room_for_goes_to_another),
         TRACE_TEST(a_context_waits_until_some_worker_has_room),

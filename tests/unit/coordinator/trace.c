@@ -43,8 +43,8 @@ int trace_teardown(void **state) {
 }
 
 static void write_order(uint64_t worker, const struct order *order) {
-    static const char *const verbs[] = {"run",     "resume", "prefetch", "cancel",
-                                        "suspend", "meet",   "drop",     "alone"};
+    static const char *const verbs[] = {"run",  "resume", "prefetch", "cancel", "suspend",
+                                        "meet", "drop",   "alone",    "bury"};
     text_printf(&text, "w%d %s", (int)worker,
                 order->await_resume ? "book"
                 : order->hold       ? "hold"
