@@ -80,6 +80,10 @@ bool job_is_scoring(const struct job *job) {
     return job->spec.score_prompt && job->scored_tokens < job->spec.prompt_tokens;
 }
 
+bool job_has_begun(const struct job *job) {
+    return job->first_token_ns >= 0 || job->scored_tokens > 1;
+}
+
 // A job that comes back has waited its turn already, so it goes to the front.
 void job_update_queue(struct coordinator *core, struct job *job) {
     bool waiting = false;

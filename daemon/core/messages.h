@@ -158,6 +158,7 @@ struct order {
     bool keeps; // What it holds becomes the job's kept context.
     bool draws_nothing;
     bool score_prompt;
+    bool begun;
 };
 
 enum action_kind {

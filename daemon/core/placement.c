@@ -152,6 +152,7 @@ static void order_one(struct coordinator *core, const struct leg *leg, struct or
     struct order_sequence sequence = leg_describe(core, leg, first_token);
     order.sequences = actions_copy(core, &sequence, 1, sizeof sequence);
     order.sequence_count = 1;
+    order.begun = job_has_begun(leg->choice->job);
     actions_order(core, leg->member, order);
 }
 
@@ -175,6 +176,7 @@ static void order_group(struct coordinator *core, struct choice *lead, struct or
     lead->booked_output_tokens = lead->output_tokens;
     lead->source_draws = order.sequence_count == 1;
     order.sequences = sequences;
+    order.begun = job_has_begun(job);
     actions_order(core, member, order);
     job_update_queue(core, job);
 }

@@ -238,8 +238,10 @@ static void hear_ended(struct coordinator *core, struct leg *leg, const struct n
         may_fit_elsewhere = !leg->member->crowded && core->member_count > 1;
         leg->member->crowded = true;
     }
+    // The answer began after this run was ordered. Kept contexts will give way to the next.
+    bool refused_late = status == STATUS_RESOURCE_EXHAUSTED && job_has_begun(choice->job);
     if (cause.status == STATUS_UNAVAILABLE || cause.status == STATUS_ABORTED || move_refused ||
-        may_fit_elsewhere) {
+        may_fit_elsewhere || refused_late) {
         choice->lead->failed_pulls += status == STATUS_ABORTED;
         retry(core, leg, &cause);
     } else {

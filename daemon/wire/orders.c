@@ -87,6 +87,7 @@ static Deltad__Worker__Run *write_run(struct parts *parts, const struct order *o
     run->await_resume = order->await_resume;
     run->hold = order->hold;
     run->score_prompt = order->score_prompt;
+    run->begun = order->begun;
     if (order->keeps) {
         parts->name = wire_context_name(&spec->keep);
         run->keep = &parts->name;

@@ -176,3 +176,23 @@ def test_a_context_outlives_its_worker_and_its_coordinator(launch, judge, number
     wait_until(lambda: listed(server)["doc"].worker == staying.address, "the new holder")
     assert (server.metric("deltad_transfer_bytes_total") > 0) == (number == signal.SIGTERM)
     ask(judge, server, "doc", DOCUMENT)
+
+
+@pytest.mark.parametrize("flags", [[], ["--max-num-seqs=1"]])
+def test_choices_beside_kept_contexts_are_served_or_refused_together(launch, judge, flags):
+    server = launch.serve("--prefill=0", "--cache-bytes=4M", *flags)
+    (worker,) = server.workers()
+    server.call("Contexts/Create", name="a", token_ids=prompt_of(100, 1))
+    server.call("Contexts/Create", name="b", token_ids=prompt_of(100, 2))
+    # It takes all pages but one, and a choice that forks from it needs that one too.
+    prompt = prompt_of((worker.total_pages - 1) * worker.page_tokens - 100)
+    request = {"token_ids": prompt, "n": 3, **ASKING}
+    with refused("RESOURCE_EXHAUSTED", "kept contexts leave no room"):
+        next(server.stream(**request))
+
+    server.call("Contexts/Delete", name="b")
+    answer = server.generate(**request)
+    assert [len(answer.choice(index).tokens) for index in range(3)] == [6, 6, 6]
+    assert flags or server.metric("deltad_recoveries_total") == 0
+    judge.assert_same(request, answer)
+    wait_until(lambda: listed(server)["a"].worker, "the context to be kept again")

@@ -308,13 +308,20 @@ static bool is_poisoned(const struct client *client) {
     return reference_of(client->ask.prompt, client->ask.prompt_tokens).state == ORACLE_NAN;
 }
 
+static bool has_begun(const struct client *client) {
+    bool begun = client->scored.length > 1;
+    for (int32_t i = 0; i < client->ask.choices; i++) {
+        begun = begun || client->answers[i].reference.length > client->ask.prompt_tokens;
+    }
+    return begun;
+}
+
 // Counts the causes for which a request may fail, and returns whether it has one.
 static bool excuse(const struct trial *trial, const struct client *client) {
     enum status status = client->error.status;
     bool poisoned = status == STATUS_INTERNAL && is_poisoned(client);
-    bool begun = client->ask.choices == 1 && client->history_tokens > client->ask.prompt_tokens;
     bool crowded_out =
-        status == STATUS_RESOURCE_EXHAUSTED && trial->keeps && !trial->roomy && !begun;
+        status == STATUS_RESOURCE_EXHAUSTED && trial->keeps && !trial->roomy && !has_begun(client);
     bool given_up = strstr(client->error.message, "given up") != NULL && trial->fault_count >= 3;
     trial->totals->poisoned += poisoned;
     trial->totals->crowded_out += crowded_out;

@@ -171,6 +171,7 @@ enum status decode_run(const Deltad__Worker__Run *run, const Deltad__Worker__Hel
         .await_resume = run->await_resume,
         .hold = run->hold,
         .score_prompt = run->score_prompt,
+        .begun = run->begun,
         .request_id = run->request_id,
     };
     if (check_sequences(run, limits, error) != STATUS_OK ||

@@ -266,7 +266,8 @@ static void break_circle(struct scheduler *scheduler) {
 
 // A context can be computed again later; an answer that has begun cannot be taken back.
 static enum verdict admit_or_displace(struct scheduler *scheduler, struct seq *seq) {
-    bool answering = seq->token_count > seq->run->request.prompt_tokens;
+    const struct run_request *request = &seq->run->request;
+    bool answering = request->begun || seq->token_count > request->prompt_tokens;
     enum verdict verdict = admit(scheduler, seq);
     while (verdict == VERDICT_NO_ROOM && answering && !memory_may_return(scheduler) &&
            kept_displace(scheduler)) {

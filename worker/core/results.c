@@ -47,6 +47,7 @@ static void take_draw(struct scheduler *scheduler, struct seq *seq,
                    .elapsed_ns = seq->emitted ? 0 : scheduler->now_ns - seq->started_ns,
                });
     seq->emitted = true;
+    seq->run->request.begun = true;
     if (is_stop(seq, result->token)) {
         seq_finish(scheduler, seq, SEQ_STOPPED);
     } else if (seq->token_count == seq_limit(scheduler, seq)) {

@@ -78,6 +78,7 @@ struct run_request {
     bool await_resume;
     bool hold;
     bool score_prompt;
+    bool begun;
     struct kept_name keep; // No name for none.
     int64_t keep_ns;
     uint64_t keep_stamp;
