@@ -23,7 +23,7 @@ enum {
     LIMIT_WORKERS = 1024,
     LIMIT_GROUP_RANKS = 32,
     LIMIT_EXPERTS = 1024,         // Routed ones, in a layer.
-    LIMIT_CONTEXTS = 256,         // Kept for one API key.
+    LIMIT_CONTEXTS = 256,         // Kept for one API key, and as many saved.
     LIMIT_TOMBSTONES = 16384,     // Deleted contexts that each process remembers.
     LIMIT_UNREAD_BYTES = 4 << 20, // Output held for one client that does not read it.
 };

@@ -250,7 +250,9 @@ static void save(struct context_call *call, const struct context_view *view) {
                   "the context '%s' lost its worker and is being computed again; retry soon",
                   call->name.text);
     } else {
-        ask(call, view->worker, DELTAD__WORKER__CONTEXT_COMMAND__VERB__SAVE, 0, on_answer);
+        int64_t quota_tokens = call->service->options.cluster.core.context_quota_tokens;
+        ask(call, view->worker, DELTAD__WORKER__CONTEXT_COMMAND__VERB__SAVE, MAX(quota_tokens, 1),
+            on_answer);
     }
 }
 

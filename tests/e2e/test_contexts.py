@@ -117,6 +117,35 @@ def test_lifetime_and_quota(launch):
         server.call("Contexts/Create", name="b", text="a", ttl_seconds=-1)
 
 
+def test_saved_files_have_a_quota_of_their_own(launch, tmp_path):
+    flags = ["--prefill=0", "--context-quota=100", "--api-key=ann", "--api-key=bob"]
+    server = launch.serve(*flags, f"--state-dir={tmp_path}")
+
+    def save(name: str, tokens: int, key: str = "ann") -> None:
+        server.call("Contexts/Create", key=key, name=name, token_ids=prompt_of(tokens))
+        try:
+            server.call("Contexts/Save", key=key, name=name)
+        finally:
+            server.call("Contexts/Delete", key=key, name=name, keep_saved=True)
+
+    def files() -> dict:
+        return {path: path.read_bytes() for path in tmp_path.glob("*/*")}
+
+    save("a", 60)
+    save("b", 30)
+    before = files()
+    assert len(before) == 2
+    with refused("RESOURCE_EXHAUSTED", "'c'.* 11 tokens .* room for 10.*--context-quota"):
+        save("c", 11)
+    with refused("RESOURCE_EXHAUSTED", "'b'.* 41 tokens .* room for 40"):
+        save("b", 41)
+    assert files() == before
+    save("b", 40)
+    save("c", 100, key="bob")
+    server.call("Contexts/Delete", key="ann", name="a")
+    save("c", 60)
+
+
 def test_a_saved_context_survives_a_full_restart_unless_it_is_damaged(launch, judge, tmp_path):
     state = f"--state-dir={tmp_path / 'state'}"
     server = launch.serve(state)

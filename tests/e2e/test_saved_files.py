@@ -12,6 +12,7 @@ import pytest
 from attachment import DROP, ERASE, LIST_SAVED, RESTORE, SAVE, attach, prompt_of
 
 NOT_FOUND, RESOURCE_EXHAUSTED, FAILED_PRECONDITION, DATA_LOSS = 5, 8, 9, 15
+MOST_FILES = 256
 
 
 @pytest.fixture(scope="module")
@@ -140,3 +141,17 @@ def test_a_full_disk_fails_the_save_and_keeps_the_earlier_file(launch, tiny, tmp
     assert path.read_bytes() == earlier
     assert full.context(DROP, "growing").status == 0
     full.wait_until_idle()
+
+
+def test_short_contexts_cannot_fill_the_folder_either(launch, tiny, tmp_path):
+    """Each file holds a whole slot, however few its tokens."""
+    busy = attach(launch, f"--state-dir={tmp_path}", model=tiny)
+    first = save(busy, tmp_path, "first", prompt_of(1))
+    for number in range(1, MOST_FILES):
+        shutil.copy(first, first.with_stem(str(number)))
+    busy.keep("more", prompt_of(1))
+    reply = busy.context(SAVE, "more")
+    assert (reply.status, len(files_in(tmp_path))) == (RESOURCE_EXHAUSTED, MOST_FILES)
+    assert f"at most {MOST_FILES} contexts may be saved" in reply.message
+    first.unlink()
+    assert busy.context(SAVE, "more").status == 0

@@ -108,6 +108,42 @@ static void pass_state(void *job) {
     free(chore->buffer);
 }
 
+// The file that it replaces does not count.
+static enum status check_quota(const struct chore *chore, struct error *error) {
+    const struct context_header *header = &chore->header;
+    size_t count = 0;
+    struct context_header *saved =
+        context_folder_list(chore->shell->options->state_dir, &header->owner, &count);
+    int64_t other_files = 0;
+    int64_t other_tokens = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (strcmp(saved[i].name, header->name) != 0) {
+            other_files++;
+            other_tokens += saved[i].token_count;
+        }
+    }
+    free(saved);
+    if (other_files >= LIMIT_CONTEXTS) {
+        return error_set(error, STATUS_RESOURCE_EXHAUSTED,
+                         "at most %d contexts may be saved; delete one", LIMIT_CONTEXTS);
+    }
+    int32_t most_tokens = chore->command.most_tokens;
+    if (most_tokens > 0 && other_tokens + header->token_count > most_tokens) {
+        return error_set(error, STATUS_RESOURCE_EXHAUSTED,
+                         "it has %d tokens and the quota of saved contexts has room for %lld; "
+                         "delete a saved one, or raise --context-quota",
+                         header->token_count, (long long)MAX(most_tokens - other_tokens, 0));
+    }
+    return STATUS_OK;
+}
+
+static void save(void *job) {
+    struct chore *chore = job;
+    if (check_quota(chore, &chore->error) == STATUS_OK) {
+        pass_state(chore);
+    }
+}
+
 static void reply(struct chore *chore, const struct context_header *headers, size_t count) {
     Deltad__Worker__SavedContext *saved = alloc_array(count, sizeof *saved);
     Deltad__Worker__SavedContext **list =
@@ -252,7 +288,7 @@ void store_command(void *context, const struct file_command *command) {
     chore->path =
         context_file_path(shell->options->state_dir, &command->name.owner, command->name.name);
     if (saves) {
-        courier_send(store->courier, pass_state, deliver_save, chore);
+        courier_send(store->courier, save, deliver_save, chore);
     } else if (command->verb == DELTAD__WORKER__CONTEXT_COMMAND__VERB__RESTORE) {
         courier_send(store->courier, read_header, deliver_header, chore);
     } else if (command->verb == DELTAD__WORKER__CONTEXT_COMMAND__VERB__ERASE) {
