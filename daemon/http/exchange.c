@@ -1,6 +1,5 @@
 // The library calls exchange_advance for the headers, for each part of the body, and then until
-// there is a reply. While there is nothing to send the connection is suspended, and the library
-// does not watch it; we do, so that a hang-up is noticed at once.
+// there is a reply. While there is nothing to send the connection is suspended.
 #include "daemon/http/server_state.h"
 
 #include <ctype.h>
@@ -35,7 +34,6 @@ struct exchange {
 
     void (*on_gone)(void *context);
     void *context;
-    struct event *hang_up;
     bool suspended;
     bool gone;
 
@@ -47,11 +45,6 @@ struct exchange {
     LIST_ENTRY(exchange) link;
 };
 
-static int socket_of(const struct exchange *exchange) {
-    return MHD_get_connection_info(exchange->connection, MHD_CONNECTION_INFO_CONNECTION_FD)
-        ->connect_fd;
-}
-
 static void resume(struct exchange *exchange) {
     if (exchange->suspended) {
         exchange->suspended = false;
@@ -60,7 +53,7 @@ static void resume(struct exchange *exchange) {
     }
 }
 
-static void drop(struct exchange *exchange) {
+void exchange_drop(struct exchange *exchange) {
     void (*on_gone)(void *context) = exchange->on_gone;
     exchange->on_gone = NULL;
     exchange->gone = true;
@@ -70,20 +63,8 @@ static void drop(struct exchange *exchange) {
     resume(exchange);
 }
 
-// Input alone proves nothing: it may be the next request.
-static void check_hang_up(evutil_socket_t socket, short events, void *exchange) {
-    (void)events;
-    if (poll(&(struct pollfd){.fd = socket, .events = POLLRDHUP}, 1, 0) > 0) {
-        drop(exchange);
-    }
-}
-
 static void suspend(struct exchange *exchange) {
-    if (!exchange->hang_up) {
-        exchange->hang_up = event_new(exchange->server->base, socket_of(exchange),
-                                      EV_READ | EV_ET | EV_PERSIST, check_hang_up, exchange);
-        event_add(exchange->hang_up, NULL);
-    }
+    connection_set_waiting(exchange->connection, exchange);
     exchange->suspended = true;
     MHD_suspend_connection(exchange->connection);
 }
@@ -206,18 +187,15 @@ enum MHD_Result exchange_advance(void *server, struct MHD_Connection *connection
 
 void exchange_complete(void *server, struct MHD_Connection *connection, void **slot,
                        enum MHD_RequestTerminationCode reason) {
-    (void)connection;
     struct exchange *exchange = *slot;
     if (!exchange) {
         return;
     }
     if (!exchange->delivered && reason == MHD_REQUEST_TERMINATED_COMPLETED_OK) {
-        http_server_linger(server, socket_of(exchange));
+        http_server_linger(server, connection_socket(connection));
     }
-    drop(exchange);
-    if (exchange->hang_up) {
-        event_free(exchange->hang_up);
-    }
+    exchange_drop(exchange);
+    connection_set_waiting(connection, NULL);
     if (exchange->response) {
         MHD_destroy_response(exchange->response);
     }
@@ -233,7 +211,7 @@ void exchange_complete(void *server, struct MHD_Connection *connection, void **s
 void exchange_drop_all(struct http_server *server) {
     struct exchange *exchange;
     LIST_FOREACH(exchange, &server->exchanges, link) {
-        drop(exchange);
+        exchange_drop(exchange);
     }
 }
 
@@ -361,7 +339,8 @@ size_t exchange_unread_bytes(const struct exchange *exchange) {
 }
 
 bool exchange_is_blocked(const struct exchange *exchange) {
-    return poll(&(struct pollfd){.fd = socket_of(exchange), .events = POLLOUT}, 1, 0) == 0;
+    int socket = connection_socket(exchange->connection);
+    return poll(&(struct pollfd){.fd = socket, .events = POLLOUT}, 1, 0) == 0;
 }
 
 void exchange_end_stream(struct exchange *exchange) {

@@ -79,14 +79,6 @@ static void run_library(evutil_socket_t descriptor, short events, void *argument
     }
 }
 
-static void count_connection(void *argument, struct MHD_Connection *connection, void **slot,
-                             enum MHD_ConnectionNotificationCode change) {
-    (void)connection;
-    (void)slot;
-    struct http_server *server = argument;
-    server->connection_count += change == MHD_CONNECTION_NOTIFY_STARTED ? 1 : -1;
-}
-
 static enum status listen_on(const char *address, int *listener, char **bound,
                              struct error *error) {
     struct addrinfo *found = NULL;
@@ -133,7 +125,7 @@ static enum status start_library(struct http_server *server, const char *address
         {MHD_OPTION_CONNECTION_LIMIT, (intptr_t)server->connection_limit + SPARE_CONNECTIONS, NULL},
         {MHD_OPTION_CONNECTION_TIMEOUT, IDLE_TIMEOUT_S, NULL},
         {MHD_OPTION_NOTIFY_COMPLETED, (intptr_t)exchange_complete, server},
-        {MHD_OPTION_NOTIFY_CONNECTION, (intptr_t)count_connection, server},
+        {MHD_OPTION_NOTIFY_CONNECTION, (intptr_t)connection_notify, server},
         {key ? MHD_OPTION_HTTPS_MEM_KEY : MHD_OPTION_END, 0, key},
         {MHD_OPTION_HTTPS_MEM_CERT, 0, certificate},
         {MHD_OPTION_HTTPS_PRIORITIES, 0, "NORMAL:-VERS-ALL:+VERS-TLS1.3:+VERS-TLS1.2"},

@@ -6,7 +6,7 @@ import ssl
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import openai
@@ -110,6 +110,47 @@ def test_a_hang_up_cancels_the_work(scripted, stream, tokens, reset):
         elif stream:
             assert read_response(connection).status == 200
     scripted.worker.wait_for_cancel(run)
+
+
+def holds(server, inode: str) -> bool:
+    for link in Path(f"/proc/{server.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if link.readlink().name == f"socket:[{inode}]":
+                return True
+    return False
+
+
+def accepted_inode(connection: socket.socket) -> str | None:
+    """Of the server's end."""
+    ports = [f"{end[1]:04X}" for end in (connection.getpeername(), connection.getsockname())]
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+    inodes = (row[9] for row in rows if [row[1][-4:], row[2][-4:]] == ports)
+    return next((inode for inode in inodes if inode != "0"), None)
+
+
+@pytest.mark.parametrize("moment", ["headers", "body", "request", "stream"])
+def test_a_hang_up_frees_the_socket_before_any_idle_time_out(scripted, moment):
+    data = completion_bytes(prompt="a", stream=True)
+    with connect(scripted) as older:
+        with connect(scripted) as connection:
+            inode = wait_until(lambda: accepted_inode(connection), "the server to accept")
+            if moment == "stream":
+                connection.sendall(data)
+                scripted.worker.emit(scripted.worker.next_run().sequences[0].id, [5])
+                assert read_response(connection).status == 200
+            else:  # These bytes are held back, and arrive together with the end.
+                sent = {"headers": data[:10], "body": data[:-1], "request": HEAD + b"\r\n"}
+                connection.sendall(sent[moment], socket.MSG_MORE)
+        wait_until(lambda: not holds(scripted, inode), "the socket to be closed")
+        older.sendall(b"GET /livez HTTP/1.1\r\nHost: x\r\n\r\n")
+        assert read_response(older).status == 200
+
+
+def test_a_client_that_has_closed_its_sending_side_gets_a_ready_reply(scripted):
+    with connect(scripted) as connection:
+        connection.sendall(b"GET /livez HTTP/1.1\r\nHost: x\r\n\r\n", socket.MSG_MORE)
+        connection.shutdown(socket.SHUT_WR)
+        assert connection.makefile("rb").read().startswith(b"HTTP/1.1 200")
 
 
 def test_a_second_request_on_the_connection_is_no_hang_up(scripted):
