@@ -6,9 +6,11 @@
 
 #include <cmocka.h>
 #include <errno.h>
+#include <limits.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -24,6 +26,7 @@
 #define SLOT_POOL_BYTES (5 * MIB + 48)
 #define PAGE_POOL_BYTES (40 * MIB) // More than the staging holds.
 #define PAGE_BYTES UINT64_C(4112)
+#define SCATTERED_PIECES 300
 #define PATIENT_NS (120 * NS_PER_S)
 // Soft-RoCE runs under emulation, where connecting alone can take seconds.
 #define IMPATIENT_NS ((route.transport == NET_RDMA ? 15 : 3) * NS_PER_S)
@@ -268,6 +271,56 @@ static void readers_that_freeze_and_die_leave_a_source_idle_and_serving(void **s
     close_pair(pair);
 }
 
+static int count_shared_mappings(void) {
+    FILE *maps = fopen("/proc/self/maps", "r");
+    assert_non_null(maps);
+    char line[PATH_MAX];
+    int count = 0;
+    while (fgets(line, sizeof(line), maps) != NULL) {
+        count += strstr(line, "/SYSV") != NULL || strstr(line, "/dev/shm/") != NULL;
+    }
+    fclose(maps);
+    return count;
+}
+
+// It dies with all that we can send it unread: answers to its gets, and gets of our own.
+static void kill_a_busy_peer(struct pair *pair) {
+    size_t bytes;
+    uint8_t *own = net_offer(pair->receiver.net, &all_pages, 1, &bytes);
+    source_start_pulling(&pair->source, own, bytes, all_pages);
+    free(own);
+    source_freeze(&pair->source);
+    struct net_piece pieces[SCATTERED_PIECES];
+    for (uint64_t i = 0; i < COUNT_OF(pieces); i++) {
+        pieces[i] = (struct net_piece){2 * i * PAGE_BYTES, {0, i * PAGE_BYTES, PAGE_BYTES}};
+    }
+    struct outcome outcome;
+    outcome_start(&outcome, &pair->receiver, 1, pair->offer, pair->offer_bytes, pieces,
+                  COUNT_OF(pieces));
+    expect_idle();
+    source_kill(&pair->source);
+    outcome_wait(&outcome);
+}
+
+static void a_dead_peer_s_shared_memory_is_unmapped(void **state) {
+    (void)state;
+    struct pair *pair = open_pair(PATIENT_NS);
+    int alone = count_shared_mappings();
+    struct outcome outcome;
+    start(&outcome, pair, 0, (struct net_range){1, 0, PAGE_BYTES});
+    expect_success(&outcome);
+    if (strcmp(outcome.result.transport, "shm") == 0 && !outcome.result.staged) {
+        assert_true(count_shared_mappings() > alone);
+        kill_a_busy_peer(pair);
+        int64_t deadline_ns = clock_now_ns() + PATIENT_NS;
+        while (count_shared_mappings() > alone && clock_now_ns() < deadline_ns) {
+            usleep(IDLE_WATCH_NS / NS_PER_US);
+        }
+        assert_int_equal(count_shared_mappings(), alone);
+    }
+    close_pair(pair);
+}
+
 static void closing_ends_the_pulls_that_remain(void **state) {
     (void)state;
     struct pair *pair = open_pair(IMPATIENT_NS);
@@ -323,6 +376,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_dead_source_fails_the_pull_and_its_successor_serves),
         cmocka_unit_test(a_frozen_source_leaves_no_late_write),
         cmocka_unit_test(readers_that_freeze_and_die_leave_a_source_idle_and_serving),
+        cmocka_unit_test(a_dead_peer_s_shared_memory_is_unmapped),
         cmocka_unit_test(closing_ends_the_pulls_that_remain),
     };
     const struct {

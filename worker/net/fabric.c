@@ -44,6 +44,8 @@ static ucs_log_func_rc_t forward_log(const char *file, unsigned line, const char
 __attribute__((constructor)) static void set_ucx_defaults(void) {
     static const char *const defaults[][2] = {
         {"UCX_MM_ERROR_HANDLING", "y"},          // Or peer error mode turns shared memory off.
+        {"UCX_MM_FIFO_SIZE", "256"},             // The default from 1.16 on. See link.c.
+        {"UCX_MM_FIFO_RELEASE_FACTOR", "0.125"}, // Or up to half of it may be read but not free.
         {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on"}, // Or gets within a GPU run at under 1 GB/s.
         {"UCX_KEEPALIVE_INTERVAL", "1s"},        // A dead peer's GPU memory is held until we know.
         {"UCX_RCACHE_ENABLE", "n"},              // All is registered once, so hook no allocator.

@@ -9,6 +9,11 @@ enum {
     // A get is the unit of cancellation and of progress, so none should take long.
     MAX_GET_BYTES = 4 << 20,
     MAX_CUDA_IPC_GET_BYTES = 128 << 20,
+    // Shared memory may carry gets as messages of 8 KiB, through the receiver's queue. UCX never
+    // frees an endpoint to a process that died with that queue full, so each link takes at most 40
+    // of its 256 places: 4 for the answer to each get, and 1 for each get the other way.
+    MAX_SHM_GET_BYTES = 32 << 10,
+    MAX_SHM_READS = 8,
 };
 
 // The kinds of transport that UCX chose for an endpoint.
@@ -82,6 +87,7 @@ static void choose_route(struct link *link, uint64_t peer_flags) {
     uint64_t own_flags = link->fabric->self.flags;
     uint64_t both = own_flags & peer_flags;
     link->max_get_bytes = MAX_GET_BYTES;
+    link->max_reads = LINK_MAX_READS;
     if (lanes.tcp) {
         link->transport = "tcp";
     } else {
@@ -96,6 +102,9 @@ static void choose_route(struct link *link, uint64_t peer_flags) {
     } else if ((own_flags | peer_flags) & OFFER_ON_GPU) {
         link->staged = !(lanes.rdma && port_reaches(own_flags) && port_reaches(peer_flags));
         link->transport = link->staged ? link->transport : "rdma";
+    } else if (strcmp(link->transport, "shm") == 0) {
+        link->max_get_bytes = MAX_SHM_GET_BYTES;
+        link->max_reads = MAX_SHM_READS;
     }
 }
 

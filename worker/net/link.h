@@ -3,6 +3,10 @@
 
 #include "worker/net/fabric.h"
 
+enum {
+    LINK_MAX_READS = 128
+};
+
 struct link {
     struct fabric *fabric;
     uint64_t peer_id;
@@ -18,6 +22,7 @@ struct link {
     const char *transport;
     bool staged;
     uint64_t max_get_bytes;
+    int32_t max_reads;  // In flight at once.
     struct error error; // The first failure. A link that has one is of no further use.
 };
 

@@ -8,7 +8,6 @@
 #include "common/log.h"
 
 enum {
-    WINDOW_READS = 128,
     WINDOW_LARGEST_GETS = 8,
     WINDOW_CHUNKS = 4, // A frozen source must not hold all of our staging.
 };
@@ -20,7 +19,7 @@ struct source {
     int64_t heard_ns; // When a read last ended, or the window stopped being empty.
     uint64_t bytes_in_flight;
     int32_t read_count;
-    struct read reads[WINDOW_READS];
+    struct read reads[LINK_MAX_READS];
 };
 
 static bool has_failed(const struct source *source) {
@@ -125,7 +124,7 @@ static bool window_has_room(const struct source *source) {
     if (source->link.staged) {
         return source->read_count < WINDOW_CHUNKS;
     }
-    return source->read_count < WINDOW_READS &&
+    return source->read_count < source->link.max_reads &&
            source->bytes_in_flight < WINDOW_LARGEST_GETS * source->link.max_get_bytes;
 }
 
