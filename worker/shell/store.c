@@ -15,6 +15,8 @@ enum {
 struct store {
     struct courier *courier;
     struct chore *saving; // Between ACTION_SAVE and its command.
+    // The thread's own. One for each file would leave the heap several times this size.
+    char buffer[BUFFER_BYTES];
 };
 
 struct chore {
@@ -30,7 +32,6 @@ struct chore {
     size_t next_range;
     bool saving;
     struct queue *queue;
-    char *buffer;
 
     struct context_header *listed;
     size_t listed_count;
@@ -79,7 +80,7 @@ static enum status move_state(void *context, size_t bytes, struct error *error) 
         struct byte_range *range = &chore->ranges[chore->next_range];
         size_t part = MIN(range->bytes, bytes - done);
         char *state = engine->arenas[TIER_DEVICE].memory + range->offset;
-        char *buffer = chore->buffer + done;
+        char *buffer = chore->shell->store->buffer + done;
         engine->device->copy(chore->queue, chore->saving ? buffer : state,
                              chore->saving ? state : buffer, part);
         *range = (struct byte_range){range->offset + part, range->bytes - part};
@@ -95,8 +96,7 @@ static void pass_state(void *job) {
     if (engine->device->queue_open(engine->device, NULL, &chore->queue, &chore->error)) {
         return;
     }
-    chore->buffer = alloc_array(BUFFER_BYTES, 1);
-    struct state_stream stream = {chore->buffer, BUFFER_BYTES, move_state, chore};
+    struct state_stream stream = {chore->shell->store->buffer, BUFFER_BYTES, move_state, chore};
     if (chore->saving) {
         context_file_write(chore->shell->options->state_dir, &chore->header, &stream,
                            &chore->error);
@@ -105,7 +105,6 @@ static void pass_state(void *job) {
                                 chore->header.state_bytes, &stream, &chore->error);
     }
     engine->device->queue_close(chore->queue);
-    free(chore->buffer);
 }
 
 // The file that it replaces does not count.
