@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "common/arith.h"
 
@@ -77,7 +78,8 @@ void log_write(enum log_level level, const char *format, ...) {
     strftime(seconds, sizeof seconds, "%FT%T", gmtime_r(&now.tv_sec, &utc));
     fprintf(stderr,
             settings.format == LOG_JSON
-                ? "{\"time\":\"%s.%03ldZ\",\"level\":\"%s\",\"source\":\"%s\",\"message\":\"%s\"}\n"
-                : "%s.%03ldZ %s %s: %s\n",
-            seconds, now.tv_nsec / 1000000, level_names[level], settings.source, escaped);
+                ? "{\"time\":\"%s.%03ldZ\",\"level\":\"%s\",\"source\":\"%s\",\"pid\":%d,"
+                  "\"message\":\"%s\"}\n"
+                : "%s.%03ldZ %s %s[%d]: %s\n",
+            seconds, now.tv_nsec / 1000000, level_names[level], settings.source, getpid(), escaped);
 }

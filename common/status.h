@@ -20,6 +20,9 @@ enum status {
     STATUS_UNAUTHENTICATED = 16,
 };
 
+// gRPC's name for it.
+const char *status_text(enum status status);
+
 enum {
     ERROR_MESSAGE_BYTES = 512
 };

@@ -204,8 +204,8 @@ enum status draft_begin(struct job_draft *draft, const struct tokenizer *tokeniz
     struct job_spec *spec = &draft->spec;
     snprintf(spec->request_id, sizeof spec->request_id, "%016llx",
              (unsigned long long)random_number());
-    if (check_ranges(request, error) != STATUS_OK ||
-        take_id(spec, request->id, error) != STATUS_OK ||
+    if (take_id(spec, request->id, error) != STATUS_OK ||
+        check_ranges(request, error) != STATUS_OK ||
         take_stops(draft, tokenizer, request, error) != STATUS_OK ||
         take_biases(draft, tokenizer, request, error) != STATUS_OK) {
         return error->status;

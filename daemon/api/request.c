@@ -84,6 +84,8 @@ static void fail(struct request *request, const struct error *cause) {
     // The cause of a refusal may quote the request, so only its client hears it.
     if (request->job != 0) {
         log_warning("request %s failed: %s", request_id(request), cause->message);
+    } else {
+        log_info("request %s refused: %s", request_id(request), status_text(cause->status));
     }
     request->service->metrics.failed_requests++;
     end(request);

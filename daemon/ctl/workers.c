@@ -22,6 +22,9 @@ static void print_table(const Deltad__V1__ListWorkersResponse *list) {
     for (size_t i = 0; i < list->n_workers; i++) {
         width = MAX(width, (int)strlen(list->workers[i]->address));
     }
+    for (size_t i = 0; i < list->n_absent; i++) {
+        width = MAX(width, (int)strlen(list->absent[i]->address));
+    }
     output_line(stdout, "%-*s  %-7s  %-10s %8s %8s %8s %13s %19s  %s", width, "ADDRESS", "ROLE",
                 "STATE", "PID", "RUNNING", "WAITING", "SLOTS", "CACHE TOKENS", "DEVICE");
     for (size_t i = 0; i < list->n_workers; i++) {
@@ -35,15 +38,20 @@ static void print_table(const Deltad__V1__ListWorkersResponse *list) {
         output_line(stdout, "%-*s  %-7s  %-10s %8u %8u %8u %13s %19s  %s", width, worker->address,
                     worker->role, worker->state, worker->pid, worker->running, worker->waiting,
                     slots, tokens, worker->device);
-        if (worker->detail[0] != '\0') {
-            output_line(stdout, "  %s", worker->detail);
-        }
     }
     for (size_t i = 0; i < list->n_absent; i++) {
         const Deltad__V1__Worker *worker = list->absent[i];
-        output_line(stdout, "%s has not joined (%s) %s", worker->address, worker->state,
+        output_line(stdout, "%-*s  %-7s  %-10s %s", width, worker->address, "-", worker->state,
                     worker->detail);
     }
+}
+
+static void print_json(const Deltad__V1__ListWorkersResponse *list) {
+    json_t *object = output_message_json(&list->base);
+    json_t *workers = json_object_get(object, "workers");
+    json_array_extend(workers, json_object_get(object, "absent"));
+    output_json(stdout, workers);
+    json_decref(object);
 }
 
 enum status command_workers(struct client *client, int argc, char **argv, struct error *error) {
@@ -62,7 +70,7 @@ enum status command_workers(struct client *client, int argc, char **argv, struct
         return error->status;
     }
     if (json) {
-        output_field(&list->base, "workers");
+        print_json(list);
     } else {
         print_table(list);
     }

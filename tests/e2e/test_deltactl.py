@@ -104,7 +104,10 @@ def test_drain(launch):
     run(server, "drain", str(workers[0].pid))
     assert workers[0].wait() == 0
     server.wait_for_workers(1)
-    assert [worker["pid"] for worker in run_json(server, "workers")] == [workers[1].pid]
+    expected = [(workers[1].address, "ready"), (workers[0].address, "connecting")]
+    assert [(each["address"], each["state"]) for each in run_json(server, "workers")] == expected
+    rows = [line.split() for line in run(server, "workers").stdout.decode().splitlines()[1:]]
+    assert [(row[0], row[2]) for row in rows] == expected
 
 
 def test_a_context_is_kept_forked_saved_restored_and_deleted(launch, tmp_path):

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from client import GREEDY, prompt_of
+from client import GREEDY, prompt_of, refused
 
 PROMISED = """
     vllm:num_requests_running vllm:num_requests_waiting vllm:kv_cache_usage_perc
@@ -51,7 +51,15 @@ def test_metrics_follow_the_work(launch):
 def test_json_logs_carry_one_request_id_from_client_to_workers(launch):
     server = launch.serve("--disaggregate-above=0", "--log-format=json", "--log-level=debug")
     server.generate(text="a", max_tokens=2, request_id='trace-"7"', **GREEDY)
+    expected = {("deltad", server.pid), *((each.role, each.pid) for each in server.workers())}
     server.stop()
     lines = [json.loads(line) for line in server.log.splitlines()]
-    sources = {line["source"] for line in lines if 'trace-"7"' in line["message"]}
-    assert sources == {"deltad", "prefill", "decode"}
+    sources = {(line["source"], line["pid"]) for line in lines if 'trace-"7"' in line["message"]}
+    assert sources == expected and len(sources) == 3
+
+
+def test_a_refusal_is_logged_by_its_status_alone(cluster):
+    with refused("INVALID_ARGUMENT", "12345.5"):
+        cluster.generate(text="a", top_p=12345.5, request_id="out-of-range")
+    line = f" info deltad[{cluster.pid}]: request out-of-range refused: INVALID_ARGUMENT\n"
+    assert line in cluster.log
