@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
+import faults
 import pytest
 from client import GREEDY, LENGTH, Reader, prompt_of, refused, wait_until
 
@@ -176,27 +177,15 @@ def test_chaos(launch, judge):
                 finished.append((prompt, reader.wait(), choices))
         return finished
 
-    def freeze(pid: int) -> None:
-        os.kill(pid, signal.SIGSTOP)
-        wait_until(lambda: pid not in [w.pid for w in server.workers()], "the time-out")
-        os.kill(pid, signal.SIGCONT)
-
-    def end_with(number: int):
-        def fault(pid: int) -> None:
-            os.kill(pid, number)
-            wait_until(lambda: pid not in [w.pid for w in server.workers()], "its end")
-
-        return fault
-
     with ThreadPoolExecutor(6) as pool:
         clients = [pool.submit(client, seed) for seed in range(6)]
         try:
-            for fault in [end_with(signal.SIGKILL), end_with(signal.SIGTERM), freeze]:
+            for fault in [faults.kill, faults.terminate, faults.freeze]:
                 for role in ("decode", "prefill"):
                     (victim, *_) = wait_until(
                         lambda role=role: [w for w in server.workers(role) if w.running], "work"
                     )
-                    fault(victim.pid)
+                    fault(server, victim.pid)
                     server.wait_for_workers(4)
         finally:
             calm.set()

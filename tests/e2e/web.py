@@ -37,11 +37,9 @@ def connect(server) -> socket.socket:
     return socket.create_connection((host, int(port)), PATIENCE_S)
 
 
-def completion_bytes(**body) -> bytes:
+def completion_bytes(path: str = "/v1/completions", **body) -> bytes:
     data = json.dumps(body).encode()
-    return (
-        b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(data) + data
-    )
+    return f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
 
 
 def read_response(connection: socket.socket) -> http.client.HTTPResponse:
