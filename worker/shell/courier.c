@@ -3,14 +3,13 @@
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/queue.h>
 
 #include "common/alloc.h"
-#include "common/log.h"
+#include "common/thread.h"
 
-struct errand {
-    STAILQ_ENTRY(errand) link;
+struct trip {
+    STAILQ_ENTRY(trip) link;
     void (*work)(void *job);
     void (*done)(void *job);
     void *job;
@@ -21,32 +20,32 @@ struct courier {
     pthread_t thread;
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    STAILQ_HEAD(, errand) errands;
+    STAILQ_HEAD(, trip) trips;
     bool stopping;
 };
 
-static struct errand *next_errand(struct courier *courier) {
+static struct trip *next_trip(struct courier *courier) {
     pthread_mutex_lock(&courier->lock);
-    while (STAILQ_EMPTY(&courier->errands) && !courier->stopping) {
+    while (STAILQ_EMPTY(&courier->trips) && !courier->stopping) {
         pthread_cond_wait(&courier->changed, &courier->lock);
     }
-    struct errand *errand = STAILQ_FIRST(&courier->errands);
-    if (errand != NULL) {
-        STAILQ_REMOVE_HEAD(&courier->errands, link);
+    struct trip *trip = STAILQ_FIRST(&courier->trips);
+    if (trip != NULL) {
+        STAILQ_REMOVE_HEAD(&courier->trips, link);
     }
     pthread_mutex_unlock(&courier->lock);
-    return errand;
+    return trip;
 }
 
 static void *serve(void *argument) {
     struct courier *courier = argument;
-    struct errand *errand = NULL;
-    while ((errand = next_errand(courier)) != NULL) {
-        errand->work(errand->job);
-        if (errand->done != NULL) {
-            mailbox_post(courier->mailbox, errand->done, errand->job);
+    struct trip *trip = NULL;
+    while ((trip = next_trip(courier)) != NULL) {
+        trip->work(trip->job);
+        if (trip->done != NULL) {
+            mailbox_post(courier->mailbox, trip->done, trip->job);
         }
-        free(errand);
+        free(trip);
     }
     return NULL;
 }
@@ -56,22 +55,17 @@ struct courier *courier_start(const char *name, struct mailbox *mailbox) {
     courier->mailbox = mailbox;
     pthread_mutex_init(&courier->lock, NULL);
     pthread_cond_init(&courier->changed, NULL);
-    STAILQ_INIT(&courier->errands);
-    int failure = pthread_create(&courier->thread, NULL, serve, courier);
-    if (failure != 0) {
-        log_error("cannot start a thread: %s", strerror(failure));
-        abort();
-    }
-    pthread_setname_np(courier->thread, name);
+    STAILQ_INIT(&courier->trips);
+    courier->thread = thread_start(name, serve, courier);
     return courier;
 }
 
 void courier_send(struct courier *courier, void (*work)(void *job), void (*done)(void *job),
                   void *job) {
-    struct errand *errand = alloc_array(1, sizeof *errand);
-    *errand = (struct errand){.work = work, .done = done, .job = job};
+    struct trip *trip = alloc_array(1, sizeof *trip);
+    *trip = (struct trip){.work = work, .done = done, .job = job};
     pthread_mutex_lock(&courier->lock);
-    STAILQ_INSERT_TAIL(&courier->errands, errand, link);
+    STAILQ_INSERT_TAIL(&courier->trips, trip, link);
     pthread_mutex_unlock(&courier->lock);
     pthread_cond_signal(&courier->changed);
 }
