@@ -44,6 +44,30 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- end }}
 {{- end }}
 
+{{/*
+A pool's spec.replicas, or nothing to leave it to the autoscaler. Takes (list $ ROLE).
+A count that the last release gave cannot just be left out: Kubernetes would reset it to 1. So the
+live count is repeated: under server-side apply until the autoscaler owns the field, and otherwise
+for good. The annotation says that the last release gave none.
+*/}}
+{{- define "deltad.replicas" -}}
+{{- $pool := get (first .).Values (last .) -}}
+{{- $workload := include "deltad.workload" . | fromYaml -}}
+{{- if not $pool.autoscaling.enabled -}}
+{{ int $pool.replicas }}
+{{- else -}}
+{{- with lookup $workload.apiVersion $workload.kind (first .).Release.Namespace $workload.name -}}
+{{- $given := not (dig "annotations" "deltad/replicas" "" .metadata) -}}
+{{- range .metadata.managedFields -}}
+{{- if and (eq .manager "helm") (eq .operation "Apply") -}}
+{{- $given = hasKey (dig "f:spec" dict .fieldsV1) "f:replicas" -}}
+{{- end -}}
+{{- end -}}
+{{- if $given }}{{ .spec.replicas }}{{ end -}}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
 {{- define "deltad.keysSecret" -}}
 {{ .Values.auth.existingSecret | default (printf "%s-keys" (include "deltad.name" .)) }}
 {{- end }}

@@ -2,15 +2,19 @@
 {{- $self := list $ $role }}
 {{- $pool := get $.Values $role }}
 {{- $workload := include "deltad.workload" $self | fromYaml }}
+{{- $replicas := include "deltad.replicas" $self }}
 ---
 apiVersion: {{ $workload.apiVersion }}
 kind: {{ $workload.kind }}
 metadata:
   name: {{ $workload.name }}
   labels: {{- include "deltad.labels" $self | nindent 4 }}
+  {{- if not $replicas }}
+  annotations: { deltad/replicas: autoscaled }
+  {{- end }}
 spec:
-  {{- if not $pool.autoscaling.enabled }}
-  replicas: {{ int $pool.replicas }}
+  {{- with $replicas }}
+  replicas: {{ . }}
   {{- end }}
   {{- /* With no surge, since a new pod needs the GPU that an old one holds. */}}
   {{- if include "deltad.isGrouped" $pool }}

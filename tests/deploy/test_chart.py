@@ -7,6 +7,8 @@ from client import wait_until
 from kube import CHART, EXAMPLES, IMAGE, Release, arguments_of, example
 from shell import needs, run
 
+POOLS = ["prefill", "decode"]
+
 
 def secrets_of(release):
     return {secret["metadata"]["name"]: secret["data"] for secret in release.get("secrets")}
@@ -68,6 +70,37 @@ def test_a_group_is_scaled_whole_and_open_to_its_own_pool_alone(api):
     assert callers("decode", 50052) == callers("prefill", 50052) == set(pods)
     assert callers("decode", 50053) == callers("decode", 40000) == {"decode"}
     assert callers("prefill", 40000) == set()
+
+
+@pytest.mark.parametrize("server_side", ["true", "false"], ids=["helm4", "helm3"])
+def test_turning_autoscaling_on_keeps_the_workers(api, server_side):
+    release = Release(api, f"scaling-{server_side}", "restricted")
+    values = [*example("cpu-demo"), f"--server-side={server_side}", "--set=decode.replicas=3"]
+    values.append("--set=prefill.autoscaling.enabled=true")
+
+    def counts():
+        return [release.get("deployments", role)[0]["spec"]["replicas"] for role in POOLS]
+
+    def scale(count):
+        """As the autoscaler would. None runs here, so a wrong count stays to be seen."""
+        names = [f"deployment/demo-deltad-{role}" for role in POOLS]
+        release.kubectl("scale", *names, f"--replicas={count}")
+
+    release.apply(*values)
+    values.append("--set=decode.autoscaling.enabled=true")
+    for _ in range(2):
+        release.apply(*values)
+        assert counts() == [1, 3]
+    scale(4)
+    release.apply(*values)
+    assert counts() == [4, 4]
+
+    # Only Helm 3's way of applying cannot hand over a count that it once gave.
+    release.apply(*values)
+    scale(2)
+    release.helm("rollback", "demo")
+    assert counts()[0] == 2
+    assert server_side == "false" or counts()[1] == 2
 
 
 def test_the_download_job_leaves_the_mark_that_the_pods_wait_for(api):
