@@ -45,7 +45,8 @@ stop() {
     wait "$server"
 }
 
-(ulimit -l 1024 && exec "${as_nobody[@]}" /run/bin/deltad-worker --model /run/model \
+# A common default, which the staging region alone would just fit.
+(ulimit -l 65536 && exec "${as_nobody[@]}" /run/bin/deltad-worker --model /run/model \
     --max-model-len 256 --max-num-seqs 2 --cache-bytes 48M --transport rdma) 2>memlock.log || true
 
 # Without the device, so that even an old UCX has only shared memory.

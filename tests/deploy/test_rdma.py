@@ -52,5 +52,7 @@ def test_doctor_shows_the_port_and_a_transfer(records):
     assert " MB by rdma " in report
 
 
-def test_a_low_locked_memory_limit_gets_its_remedy(records):
-    assert "ulimit -l" in (records / "memlock.log").read_text().splitlines()[-1]
+def test_a_low_locked_memory_limit_gets_its_remedy_before_the_weights_load(records):
+    log = (records / "memlock.log").read_text()
+    assert "ulimit -l" in log.splitlines()[-1]
+    assert "GB of weights" not in log and "GB of weights" in (records / "rdma.log").read_text()

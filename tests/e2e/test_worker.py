@@ -2,6 +2,8 @@
 
 import json
 import math
+import shutil
+import socket
 import subprocess
 import urllib.error
 import urllib.request
@@ -17,6 +19,11 @@ INVALID_ARGUMENT, ABORTED, INTERNAL = 3, 10, 13
 SAMPLED = {"temperature": 1, "repetition_penalty": 1.3, "frequency_penalty": 0.5}
 # Two runs of one sequence in different batches and chunks. Lost state costs several units.
 LOGPROB_ERROR = 0.25
+CLUSTER_TLS = [
+    "--cluster-cert={pems}/good.pem",
+    "--cluster-key={pems}/good.key",
+    "--cluster-ca={pems}/ca.pem",
+]
 
 
 @pytest.fixture(scope="module")
@@ -186,11 +193,26 @@ def test_a_bad_pin_is_refused(worker, pin, code):
         (["--listen=0.0.0.0:0"], "--insecure-cluster"),
         (["--cluster-cert=cert.pem"], "go together"),
         (["--state-dir=/dev/null/contexts"], "--state-dir"),
+        (["--transport=rdma", "--transport-interface=absent:1"], "there is no RDMA"),
+        (["--transport-interface=absent:1"], "there is no RDMA"),
+        (["--transport=tcp"], "needs --transport-interface"),
+        (["--transport=tcp", "--transport-interface=absent"], "no network interface 'absent'"),
+        (["--listen=127.0.0.1:{taken}"], "in use"),
+        (["--health=127.0.0.1:{taken}"], "in use"),
+        (["--expert-parallel=2", "--group-leader=127.0.0.1:{taken}"], "in use"),
+        ([*CLUSTER_TLS, "--cluster-cert={pems}/absent.pem"], "cannot read"),
+        ([*CLUSTER_TLS, "--cluster-ca={pems}/expired.pem"], "expired.pem expired on"),
+        ([], "safetensors"),
     ],
 )
-def test_what_cannot_work_is_refused_at_the_start(launch, flags, cause):
-    process = launch.worker("both", *flags)
-    assert process.wait() == 1
+def test_what_cannot_work_is_refused_before_the_weights_are_read(
+    launch, model, pems, tmp_path, flags, cause
+):
+    shutil.copy(model / "config.json", tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = [flag.format(taken=taken.getsockname()[1], pems=pems) for flag in flags]
+        process = launch.worker("both", *flags, model=tmp_path)
+        assert process.wait() == 1
     assert cause in process.log.splitlines()[-1]
 
 

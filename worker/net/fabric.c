@@ -2,7 +2,6 @@
 
 #include <assert.h>
 #include <errno.h>
-#include <net/if.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,9 +12,6 @@
 #include "common/alloc.h"
 #include "common/arith.h"
 #include "common/log.h"
-
-#define MEMLOCK_REMEDY                                                                             \
-    "raise the locked-memory limit (ulimit -l unlimited, LimitMEMLOCK=infinity or CAP_IPC_LOCK)"
 
 // UCX writes to standard output by itself. What it calls an error, such as a dead peer, we handle.
 static ucs_log_func_rc_t forward_log(const char *file, unsigned line, const char *function,
@@ -92,64 +88,6 @@ static enum status allocate_regions(struct fabric *fabric, struct error *error) 
     return device->queue_open(device, NULL, &fabric->queue, error);
 }
 
-static enum status choose_port(struct fabric *fabric, struct error *error) {
-    const char *wanted = fabric->config.interface;
-    fabric->port_count = verbs_find_ports(fabric->config.device->pci_address, fabric->ports);
-    if (fabric->port_count == 0) {
-        return error_set(error, STATUS_FAILED_PRECONDITION,
-                         "there is no RDMA device; check ibv_devinfo, and that a container is "
-                         "given /dev/infiniband");
-    }
-    const struct verbs_port *port = NULL;
-    for (int32_t i = 0; wanted != NULL && port == NULL && i < fabric->port_count; i++) {
-        const struct verbs_port *each = &fabric->ports[i];
-        if (strcmp(each->name, wanted) == 0 || strcmp(each->device, wanted) == 0) {
-            port = each;
-        }
-    }
-    if (wanted == NULL) {
-        port = verbs_best_port(fabric->ports, fabric->port_count);
-    } else if (port == NULL) {
-        return error_set(error, STATUS_NOT_FOUND, "there is no RDMA port '%s'; the first is %s",
-                         wanted, fabric->ports[0].name);
-    }
-    if (port == NULL || !port->active) {
-        return error_set(error, STATUS_FAILED_PRECONDITION,
-                         "RDMA port %s is down; check its cable and the subnet manager",
-                         port != NULL ? port->name : fabric->ports[0].name);
-    }
-    int failure = verbs_try_register(port, fabric->regions[REGION_STAGING].base, STAGING_BYTES);
-    if (failure != 0) {
-        return error_set(error, STATUS_FAILED_PRECONDITION,
-                         "cannot register %d MiB with %s (%s); " MEMLOCK_REMEDY,
-                         STAGING_BYTES >> 20, port->name, strerror(failure));
-    }
-    fabric->port = port;
-    return STATUS_OK;
-}
-
-static enum status choose_network(struct fabric *fabric, struct error *error) {
-    const struct net_config *config = &fabric->config;
-    if (config->transport != NET_TCP) {
-        bool required = config->transport == NET_RDMA || config->interface != NULL;
-        if (choose_port(fabric, &fabric->port_trouble) != STATUS_OK && required) {
-            *error = fabric->port_trouble;
-            return error->status;
-        }
-        return STATUS_OK;
-    }
-    if (config->interface == NULL) {
-        return error_set(error, STATUS_INVALID_ARGUMENT,
-                         "--transport tcp needs --transport-interface, naming a trusted network: "
-                         "whoever reaches that port can read and write this process's memory");
-    }
-    if (if_nametoindex(config->interface) == 0) {
-        return error_set(error, STATUS_NOT_FOUND, "there is no network interface '%s'",
-                         config->interface);
-    }
-    return STATUS_OK;
-}
-
 // For UCX_TLS.
 static char *list_transports(const struct fabric *fabric) {
     const struct net_config *config = &fabric->config;
@@ -158,8 +96,9 @@ static char *list_transports(const struct fabric *fabric) {
     }
     bool use_cuda = config->device->kind == DEVICE_CUDA && !config->always_stage;
     bool within_host = config->transport == NET_AUTO;
-    return alloc_printf("self%s%s%s%s", fabric->port != NULL ? ",rc" : "", within_host ? ",sm" : "",
-                        use_cuda ? ",cuda_copy" : "", use_cuda && within_host ? ",cuda_ipc" : "");
+    return alloc_printf("self%s%s%s%s", fabric->network.port != NULL ? ",rc" : "",
+                        within_host ? ",sm" : "", use_cuda ? ",cuda_copy" : "",
+                        use_cuda && within_host ? ",cuda_ipc" : "");
 }
 
 // Over RDMA, UCX 1.13 with keepalives on aborts when an endpoint fails before its peer has
@@ -169,7 +108,7 @@ static bool keepalive_is_safe(const struct fabric *fabric) {
     unsigned minor;
     unsigned release;
     ucp_get_version(&major, &minor, &release);
-    return fabric->port == NULL || major > 1 || minor > 13;
+    return fabric->network.port == NULL || major > 1 || minor > 13;
 }
 
 static ucs_status_t open_context(struct fabric *fabric) {
@@ -181,7 +120,8 @@ static ucs_status_t open_context(struct fabric *fabric) {
     char *transports = list_transports(fabric);
     status = ucp_config_modify(settings, "TLS", transports);
     free(transports);
-    const char *network = fabric->port != NULL ? fabric->port->name : fabric->config.interface;
+    const char *network =
+        fabric->network.port != NULL ? fabric->network.port->name : fabric->config.interface;
     if (status == UCS_OK && network != NULL) {
         status = ucp_config_modify(settings, "NET_DEVICES", network);
     }
@@ -226,7 +166,7 @@ static bool port_reaches_gpu(const struct fabric *fabric) {
     ucp_mem_print_info("2m,cuda", fabric->context, stream);
     fclose(stream);
     const char *domains = strstr(text, "registered on:");
-    bool reaches = domains != NULL && strstr(domains, fabric->port->device) != NULL;
+    bool reaches = domains != NULL && strstr(domains, fabric->network.port->device) != NULL;
     free(text);
     return reaches;
 }
@@ -242,7 +182,7 @@ static uint64_t find_flags(struct fabric *fabric) {
         fabric->config.transport == NET_TCP) {
         return OFFER_ON_GPU;
     }
-    bool gpu_direct = fabric->port != NULL && port_reaches_gpu(fabric);
+    bool gpu_direct = fabric->network.port != NULL && port_reaches_gpu(fabric);
     return OFFER_ON_GPU | OFFER_DIRECT | (gpu_direct ? OFFER_GPU_DIRECT : 0);
 }
 
@@ -295,7 +235,7 @@ enum status fabric_open(struct fabric *fabric, const struct net_config *config,
         return error_set(error, STATUS_INTERNAL, "getrandom: %s", strerror(errno));
     }
     if (allocate_regions(fabric, error) != STATUS_OK ||
-        choose_network(fabric, error) != STATUS_OK) {
+        network_choose(&fabric->network, config, error) != STATUS_OK) {
         return error->status;
     }
     ucs_status_t status = open_context(fabric);

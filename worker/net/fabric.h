@@ -3,8 +3,8 @@
 
 #include <ucp/api/ucp.h>
 
+#include "worker/net/network.h"
 #include "worker/net/offer.h"
-#include "worker/net/verbs.h"
 
 enum {
     // The staging region is the chunks that peers read, and then those that this worker reads into.
@@ -17,6 +17,8 @@ enum {
     REGION_SCRATCH = REGION_COUNT,
     SCRATCH_BYTES = 256 << 10,
 };
+
+_Static_assert(LEAST_LOCKED_BYTES == 2 * STAGING_BYTES, "the trial follows the staging region");
 
 struct region {
     uint8_t *base;
@@ -31,11 +33,7 @@ struct fabric {
     struct queue *queue; // For copies to and from staging.
     struct region regions[REGION_SCRATCH + 1];
     struct identity self;
-
-    int32_t port_count;
-    struct verbs_port ports[VERBS_MAX_PORTS];
-    const struct verbs_port *port; // The one in use, or NULL.
-    struct error port_trouble;     // Why there is none.
+    struct network network;
 
     ucp_context_h context;
     ucp_worker_h worker;

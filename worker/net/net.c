@@ -12,6 +12,7 @@
 #include "common/arith.h"
 #include "common/clock.h"
 #include "common/log.h"
+#include "common/thread.h"
 #include "worker/net/receiver.h"
 #include "worker/net/report.h"
 
@@ -131,6 +132,11 @@ static void *progress(void *argument) {
     }
 }
 
+enum status net_check(const struct net_config *config, struct error *error) {
+    struct network network = {0};
+    return network_choose(&network, config, error);
+}
+
 enum status net_open(const struct net_config *config, struct net **out, struct error *error) {
     struct net *net = alloc_array(1, sizeof(*net));
     if (fabric_open(&net->fabric, config, error) != STATUS_OK) {
@@ -153,9 +159,7 @@ enum status net_open(const struct net_config *config, struct net **out, struct e
     receiver_init(&net->receiver, &net->fabric);
     STAILQ_INIT(&net->commands);
     pthread_mutex_init(&net->lock, NULL);
-    int failure = pthread_create(&net->thread, NULL, progress, net);
-    assert(failure == 0);
-    pthread_setname_np(net->thread, "net");
+    net->thread = thread_start("net", progress, net);
     *out = net;
     return STATUS_OK;
 }

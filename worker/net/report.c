@@ -16,17 +16,17 @@ __attribute__((format(printf, 3, 4))) static void add(struct net_report *report,
     va_end(arguments);
 }
 
-static void report_ports(struct net_report *report, const struct fabric *fabric) {
-    for (int32_t i = 0; i < fabric->port_count; i++) {
-        const struct verbs_port *port = &fabric->ports[i];
+static void report_ports(struct net_report *report, const struct network *network) {
+    for (int32_t i = 0; i < network->port_count; i++) {
+        const struct verbs_port *port = &network->ports[i];
         add(report, false, "RDMA port %s: %s, %s, %g Gb/s, GID %s%s", port->name,
             port->active ? "active" : "down", port->link_layer, port->gigabits_per_s,
-            port->gid[0] != '\0' ? port->gid : "none", port == fabric->port ? ", in use" : "");
+            port->gid[0] != '\0' ? port->gid : "none", port == network->port ? ", in use" : "");
     }
-    if (fabric->port == NULL) {
+    if (network->port == NULL) {
         // A host with no device at all is the ordinary single-host case.
-        add(report, fabric->port_count > 0, "state moves within this host only, as %s",
-            fabric->port_trouble.message);
+        add(report, network->port_count > 0, "state moves within this host only, as %s",
+            network->port_trouble.message);
         return;
     }
     struct rlimit limit;
@@ -49,15 +49,16 @@ static void report_pools(struct net_report *report, const struct fabric *fabric)
         add(report, true,
             "this UCX has no CUDA support, so state is staged through pinned host memory; put one "
             "built with CUDA (1.22 or later) on LD_LIBRARY_PATH, or use the CUDA image");
-    } else if (fabric->port == NULL) {
+    } else if (fabric->network.port == NULL) {
         add(report, false, "GPU memory is read directly within this host, by CUDA IPC");
     } else if (flags & OFFER_GPU_DIRECT) {
-        add(report, false, "GPU memory is registered with %s (GPUDirect RDMA)", fabric->port->name);
+        add(report, false, "GPU memory is registered with %s (GPUDirect RDMA)",
+            fabric->network.port->name);
     } else {
         add(report, true,
             "GPU memory cannot be registered with %s, so between hosts state is staged through "
             "pinned host memory; load nvidia-peermem, or use NVIDIA's open driver for dma-buf",
-            fabric->port->name);
+            fabric->network.port->name);
     }
 }
 
@@ -69,7 +70,7 @@ void report_fill(struct net_report *report, const struct fabric *fabric) {
             "process's memory; keep that network private, or use RDMA",
             fabric->config.interface);
     } else {
-        report_ports(report, fabric);
+        report_ports(report, &fabric->network);
     }
     report_pools(report, fabric);
 }

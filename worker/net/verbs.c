@@ -120,11 +120,12 @@ const struct verbs_port *verbs_best_port(const struct verbs_port *ports, int32_t
     return best;
 }
 
-static int try_register_on(struct ibv_device *device, void *memory, size_t bytes) {
+static int try_register_on(struct ibv_device *device, size_t bytes) {
     struct ibv_context *context = ibv_open_device(device);
     if (context == NULL) {
         return errno;
     }
+    void *memory = alloc_array(bytes, 1);
     struct ibv_pd *domain = ibv_alloc_pd(context);
     struct ibv_mr *region =
         domain != NULL ? ibv_reg_mr(domain, memory, bytes, IBV_ACCESS_LOCAL_WRITE) : NULL;
@@ -135,11 +136,12 @@ static int try_register_on(struct ibv_device *device, void *memory, size_t bytes
     if (domain != NULL) {
         ibv_dealloc_pd(domain);
     }
+    free(memory);
     ibv_close_device(context);
     return failure;
 }
 
-int verbs_try_register(const struct verbs_port *port, void *memory, size_t bytes) {
+int verbs_try_register(const struct verbs_port *port, size_t bytes) {
     struct ibv_device **devices = ibv_get_device_list(NULL);
     if (devices == NULL) {
         return errno;
@@ -147,7 +149,7 @@ int verbs_try_register(const struct verbs_port *port, void *memory, size_t bytes
     int failure = ENODEV;
     for (struct ibv_device **device = devices; *device != NULL; device++) {
         if (strcmp((*device)->name, port->device) == 0) {
-            failure = try_register_on(*device, memory, bytes);
+            failure = try_register_on(*device, bytes);
         }
     }
     ibv_free_device_list(devices);

@@ -28,5 +28,5 @@ int32_t verbs_closeness(const char *first_folder, const char *second_folder);
 // The active port that is closest, and then fastest. NULL if none is active.
 const struct verbs_port *verbs_best_port(const struct verbs_port *ports, int32_t count);
 
-// Registers and releases the memory. Returns 0, or the errno that stopped it.
-int verbs_try_register(const struct verbs_port *port, void *memory, size_t bytes);
+// Registers and releases so much host memory. Returns 0, or the errno that stopped it.
+int verbs_try_register(const struct verbs_port *port, size_t bytes);

@@ -96,8 +96,8 @@ static enum status load_weights(struct engine *engine, const struct worker_optio
     return STATUS_OK;
 }
 
-static enum status open_executor(struct engine *engine, const struct worker_options *options,
-                                 struct group *group, struct capacity wanted, struct error *error) {
+static enum status open_executor(struct engine *engine, struct group *group, struct capacity wanted,
+                                 struct error *error) {
     engine->step_tokens = engine->plan.chunk_tokens + wanted.lanes;
     struct executor_limits limits = {.step_tokens = engine->step_tokens,
                                      .lanes = wanted.lanes,
@@ -106,10 +106,8 @@ static enum status open_executor(struct engine *engine, const struct worker_opti
                       &engine->executor, error) != STATUS_OK) {
         return error->status;
     }
-    struct net_config net = {.device = engine->device,
-                             .transport = options->transport,
-                             .interface = options->transport_interface};
-    return group_size(group) > 1 ? executor_join(engine->executor, group, &net, error) : STATUS_OK;
+    return group_size(group) > 1 ? executor_join(engine->executor, group, &engine->net, error)
+                                 : STATUS_OK;
 }
 
 static int64_t free_bytes(struct device *device) {
@@ -182,7 +180,7 @@ static void plan_times(struct engine *engine, const struct worker_options *optio
     plan->step_ns = (int64_t)(options->step_ms * NS_PER_MS);
     plan->token_ns = 2 * products / defaults_for(engine->device).operations_per_ns;
     plan->attention_tokens = products / MAX(key_products, 1 / products);
-    plan->transfer_ns = (int64_t)(options->transfer_seconds * NS_PER_S);
+    plan->transfer_ns = engine->net.stall_ns;
     plan->transfer_slot_ns = (int64_t)((double)layout->slot_bytes / SLOWEST_BYTES_PER_NS);
     plan->transfer_page_ns = (int64_t)((double)layout->page_bytes / SLOWEST_BYTES_PER_NS);
 }
@@ -255,6 +253,19 @@ static enum status compare_ranks(const struct engine *engine, const struct worke
                        (unsigned long long)sample);
 }
 
+// A size that is given can be judged before the weights take their share.
+static enum status check_cache_bytes(const struct engine *engine,
+                                     const struct worker_options *options, struct capacity wanted,
+                                     struct error *error) {
+    if (options->cache_bytes < 0) {
+        return STATUS_OK;
+    }
+    struct state_layout layout;
+    state_layout_init(&layout, &engine->config, 0);
+    return sizing_device(&layout, options->cache_bytes, options->context_tokens >= 0, &wanted,
+                         error);
+}
+
 enum status engine_open(struct engine *engine, const struct worker_options *options,
                         struct group *group, struct error *error) {
     if (device_open(options->device, (int32_t)options->gpu, &engine->device, error) != STATUS_OK) {
@@ -279,6 +290,13 @@ enum status engine_open(struct engine *engine, const struct worker_options *opti
         .prefix_caching = !options->no_prefix_caching,
         .checkpoint_tokens = CHECKPOINT_TOKENS,
     };
+    engine->net = (struct net_config){
+        .device = engine->device,
+        .transport = options->transport,
+        .interface = options->transport_interface,
+        .always_stage = options->transport_staging,
+        .stall_ns = (int64_t)(options->transfer_seconds * NS_PER_S),
+    };
     const char *kind = engine->device->kind == DEVICE_CPU ? "cpu" : "cuda";
     if (group_agree(group, "--device", error, "%s", kind) != STATUS_OK ||
         group_agree(group, "--max-num-seqs", error, "%d", wanted.lanes) != STATUS_OK ||
@@ -286,12 +304,14 @@ enum status engine_open(struct engine *engine, const struct worker_options *opti
             STATUS_OK ||
         (group_size(group) > 1 &&
          compare_ranks(engine, options, group, wanted, error) != STATUS_OK) ||
+        net_check(&engine->net, error) != STATUS_OK ||
+        check_cache_bytes(engine, options, wanted, error) != STATUS_OK ||
         load_weights(engine, options, group, error) != STATUS_OK) {
         return error->status;
     }
     plan_times(engine, options);
     int64_t free_before = free_bytes(engine->device);
-    if (open_executor(engine, options, group, wanted, error) != STATUS_OK) {
+    if (open_executor(engine, group, wanted, error) != STATUS_OK) {
         return error->status;
     }
     // Bounded, because another process may be taking or freeing memory at the same moment.

@@ -4,6 +4,7 @@
 #include "worker/core/scheduler.h"
 #include "worker/exec/executor.h"
 #include "worker/exec/relay.h"
+#include "worker/net/net.h"
 #include "worker/shell/options.h"
 
 // One tier's memory, in one allocation: the slots, then the pages.
@@ -17,6 +18,7 @@ struct arena {
 struct engine {
     char *folder;
     struct device *device;
+    struct net_config net; // But for its pools.
     struct model_config config;
     int32_t stage_count; // 1 outside a pipeline.
     struct layer_run stages[LIMIT_GROUP_RANKS];

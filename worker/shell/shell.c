@@ -142,15 +142,8 @@ static void open_agent(struct shell *shell) {
 
 static enum status open_net(struct shell *shell, struct error *error) {
     const struct arena *arena = &shell->engine.arenas[TIER_DEVICE];
-    struct net_config config = {
-        .device = shell->engine.device,
-        .transport = shell->options->transport,
-        .interface = shell->options->transport_interface,
-        .always_stage = shell->options->transport_staging,
-        .stall_ns = shell->engine.plan.transfer_ns,
-        .pool_count = 1,
-        .pools = {{arena->memory, arena->bytes}},
-    };
+    struct net_config config = shell->engine.net;
+    config.pools[config.pool_count++] = (struct net_pool){arena->memory, arena->bytes};
     return net_open(&config, &shell->net, error);
 }
 
