@@ -80,7 +80,8 @@ fi
 
 as_root=()
 if ((EUID != 0)); then
-    command -v sudo >/dev/null || fail "run this as root to install: ${missing[*]}"
+    command -v sudo >/dev/null ||
+        fail "there is no sudo, so run '$(realpath "$0")${*:+ $*}' as root first, for: ${missing[*]}"
     as_root=(sudo)
 fi
 
