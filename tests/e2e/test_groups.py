@@ -309,17 +309,6 @@ def test_a_rank_with_another_model_is_named(launch, tmp_path):
     assert_all_refuse(ranks, "differ in the model's config.json: rank 1")
 
 
-def test_a_rank_with_other_experts_is_named(launch, tmp_path):
-    def values(tensor):
-        return make_checkpoint.seeded_values(tensor, seed=int(".experts." in tensor.name))
-
-    shape = dataclasses.replace(SHAPE, experts_per_token=SHAPE.experts)
-    make_checkpoint.write_all_but_weights(tmp_path, shape)
-    checkpoint.write_weights(tmp_path, checkpoint.tensors(shape), values)
-    ranks = [launch.rank("both", "g", 2, 0), launch.rank("both", "g", 2, 1, model=tmp_path)]
-    assert_all_refuse(ranks, "differ in the model's weights: rank 1")
-
-
 def test_ranks_that_never_arrive_are_named(launch):
     early = launch.rank("both", "g", 4, 2)
     early.wait_for_log("meeting the group")

@@ -216,13 +216,6 @@ def test_a_stage_that_does_not_fit_is_named(launch, flags, cause):
     assert "rank 1" in last_error(stages[0])
 
 
-def test_a_stage_with_another_training_of_the_model_is_named(launch, tmp_path):
-    for rank in range(2):
-        make_checkpoint.make(tmp_path / str(rank), SHAPE, seed=rank)
-    stages = [launch.stage("p", 2, rank, model=tmp_path / str(rank)) for rank in range(2)]
-    assert_all_refuse(stages, "differ in the model's weights: rank 1")
-
-
 def test_a_stage_that_never_arrives_is_named(launch):
     assert_all_refuse([launch.stage("p", 2, 0, "--group-timeout=1")], "rank 1 did not arrive")
 

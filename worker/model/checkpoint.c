@@ -6,7 +6,6 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <xxhash.h>
 
 #include "common/alloc.h"
 #include "common/arith.h"
@@ -15,7 +14,6 @@
 enum {
     MAX_HEADER_BYTES = 100 * 1000 * 1000, // The format's own limit.
     OPENING_BYTES = 64,                   // Enough to recognise a Git LFS pointer.
-    SAMPLE_BYTES = 4096,
 };
 
 #define SINGLE_NAME "model.safetensors"
@@ -220,22 +218,4 @@ enum status checkpoint_read(const struct stored_tensor *stored, uint64_t offset,
     const struct shard *shard = stored->shard;
     return read_exactly(shard, shard->data_offset + stored->tensor->offset + offset, bytes, out,
                         error);
-}
-
-enum status checkpoint_sample(const char *folder, uint64_t *hash, struct error *error) {
-    struct checkpoint checkpoint;
-    enum status status = checkpoint_open(folder, &checkpoint, error);
-    *hash = 0;
-    for (size_t i = 0; status == STATUS_OK && i < checkpoint.tensor_count; i++) {
-        const struct tensor *tensor = checkpoint.tensors[i].tensor;
-        if (strstr(tensor->name, ".experts.") == NULL ||
-            strstr(tensor->name, ".experts.0.") != NULL) {
-            char sample[SAMPLE_BYTES];
-            size_t bytes = MIN(tensor->bytes, sizeof sample);
-            status = checkpoint_read(&checkpoint.tensors[i], 0, bytes, sample, error);
-            *hash += status == STATUS_OK ? XXH64(sample, bytes, 0) : 0;
-        }
-    }
-    checkpoint_close(&checkpoint);
-    return status;
 }

@@ -33,7 +33,3 @@ const struct stored_tensor *checkpoint_find(const struct checkpoint *checkpoint,
 // Reads part of a tensor's data, from any thread.
 enum status checkpoint_read(const struct stored_tensor *stored, uint64_t offset, size_t bytes,
                             void *out, struct error *error);
-
-// A hash of the first bytes of every tensor, but for the routed experts after each layer's first.
-// It tells two trainings of a model apart, and reads a few megabytes.
-enum status checkpoint_sample(const char *folder, uint64_t *hash, struct error *error);

@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <xxhash.h>
 
 #include "common/alloc.h"
 
@@ -101,12 +102,10 @@ static void convert(struct reader *reader, const struct read *read, enum tensor_
     }
 }
 
-static enum status stage(struct reader *reader, const struct read *read, enum tensor_type type,
-                         struct error *error) {
+static enum status fetch(struct reader *reader, const struct read *read, void *values,
+                         uint64_t *hash, struct error *error) {
     const struct piece *piece = read->piece;
     enum tensor_type stored = read->source->tensor->type;
-    bool direct = stored == type && piece->columns == piece->tensor_columns;
-    void *values = direct ? reader->staging : reader->raw;
     uint64_t offset =
         (piece->first_row + read->first_row) * piece->tensor_columns * tensor_type_bytes(stored);
     enum status status =
@@ -114,20 +113,27 @@ static enum status stage(struct reader *reader, const struct read *read, enum te
     if (status == STATUS_OK && stored == TENSOR_FP8) {
         status = read_scales(reader, read, values, error);
     }
-    if (status == STATUS_OK && !direct) {
-        convert(reader, read, type);
+    if (status == STATUS_OK && hash != NULL) {
+        size_t scale_bytes = stored == TENSOR_FP8 ? read->rows * sizeof *reader->scales : 0;
+        uint64_t seed = XXH3_64bits_withSeed(reader->scales, scale_bytes, offset);
+        *hash = XXH3_64bits_withSeed(values, read_file_bytes(read), seed);
     }
     return status;
 }
 
 enum status reader_transfer(struct reader *reader, const struct read *read, char *memory,
-                            struct error *error) {
+                            uint64_t *hash, struct error *error) {
     const struct piece *piece = read->piece;
-    bool quantizes = piece->type == TENSOR_FP8 && read->source->tensor->type != TENSOR_FP8;
+    enum tensor_type stored = read->source->tensor->type;
+    bool quantizes = piece->type == TENSOR_FP8 && stored != TENSOR_FP8;
     enum tensor_type staged = quantizes ? TENSOR_BF16 : piece->type;
-    enum status status = stage(reader, read, staged, error);
-    if (status != STATUS_OK) {
+    bool direct = stored == staged && piece->columns == piece->tensor_columns;
+    enum status status = fetch(reader, read, direct ? reader->staging : reader->raw, hash, error);
+    if (status != STATUS_OK || piece->elsewhere) {
         return status;
+    }
+    if (!direct) {
+        convert(reader, read, staged);
     }
     struct device *device = reader->device;
     size_t row_bytes = piece->columns * tensor_type_bytes(staged);

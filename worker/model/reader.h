@@ -18,6 +18,7 @@ enum status reader_open(struct reader *reader, struct device *device, const stru
                         struct error *error);
 void reader_close(struct reader *reader);
 
-// `memory` is the weights' allocation. The data is there on return.
+// `memory` is the weights' allocation. The data is there on return, unless another rank holds it.
+// `hash` may be NULL.
 enum status reader_transfer(struct reader *reader, const struct read *read, char *memory,
-                            struct error *error);
+                            uint64_t *hash, struct error *error);

@@ -142,8 +142,7 @@ static enum status check_all_read(const struct checkpoint *checkpoint, const str
     return status;
 }
 
-// Other ranks' tensors have been checked like the rest, and are not read.
-static void keep_own(struct reads *reads) {
+void reads_keep_held(struct reads *reads) {
     size_t count = 0;
     for (size_t i = 0; i < reads->count; i++) {
         if (reads->items[i].piece->elsewhere) {
@@ -198,7 +197,10 @@ enum status reads_plan(const struct catalog *catalog, const struct checkpoint *c
     if (reads->count > 0) {
         qsort(reads->items, reads->count, sizeof *reads->items, compare_positions);
     }
-    enum status status = check_all_read(checkpoint, reads, error);
-    keep_own(reads);
-    return status;
+    return check_all_read(checkpoint, reads, error);
+}
+
+void reads_free(struct reads *reads) {
+    free(reads->items);
+    free(reads->hashes);
 }

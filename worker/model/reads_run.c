@@ -45,12 +45,14 @@ static const struct read *take(struct load *load) {
 
 static void *run_reader(void *argument) {
     struct load *load = argument;
+    const struct reads *reads = load->reads;
     struct reader reader;
     struct error error;
-    enum status status = reader_open(&reader, load->device, load->reads, &error);
+    enum status status = reader_open(&reader, load->device, reads, &error);
     const struct read *read = NULL;
     while (status == STATUS_OK && (read = take(load)) != NULL) {
-        status = reader_transfer(&reader, read, load->memory, &error);
+        uint64_t *hash = reads->hashes == NULL ? NULL : &reads->hashes[read - reads->items];
+        status = reader_transfer(&reader, read, load->memory, hash, &error);
     }
     reader_close(&reader);
     pthread_mutex_lock(&load->lock);

@@ -8,7 +8,7 @@
 #include "common/alloc.h"
 #include "common/clock.h"
 #include "common/log.h"
-#include "worker/model/reads.h"
+#include "worker/model/copies.h"
 #include "worker/model/synthetic.h"
 
 enum {
@@ -162,23 +162,41 @@ enum status weights_measure(const struct model_config *config, struct weights_op
     return status;
 }
 
+static enum status read_checkpoint(struct device *device, const struct catalog *catalog,
+                                   const struct checkpoint *checkpoint, struct rank_poll ranks,
+                                   struct weights *weights, struct error *error) {
+    struct reads reads;
+    enum status status = reads_plan(catalog, checkpoint, &reads, error);
+    if (status == STATUS_OK) {
+        if (ranks.find_dissenter == NULL || copies_are_shared(ranks, checkpoint)) {
+            reads_keep_held(&reads);
+        } else {
+            log_info("the ranks have separate copies of the checkpoint, so each reads all %.3f GB "
+                     "of its own to compare them",
+                     (double)reads.file_bytes / 1e9);
+            reads.hashes = alloc_array(reads.count, sizeof *reads.hashes);
+        }
+        status = materialize(device, catalog, &reads, weights, error);
+    }
+    if (status == STATUS_OK && reads.hashes != NULL) {
+        status = copies_compare(ranks, catalog, &reads, error);
+    }
+    reads_free(&reads);
+    return status;
+}
+
 static enum status load_checkpoint(struct device *device, const struct model_config *config,
-                                   const char *folder, struct weights *weights,
+                                   struct weights_options options, struct weights *weights,
                                    struct error *error) {
     struct checkpoint checkpoint;
-    struct catalog catalog = {0};
-    struct reads reads = {0};
-    enum status status = checkpoint_open(folder, &checkpoint, error);
+    enum status status = checkpoint_open(options.folder, &checkpoint, error);
     if (status == STATUS_OK) {
         weights->fp8_experts = weights->fp8_experts || has_fp8_experts(config, &checkpoint);
+        struct catalog catalog;
         catalog_build(&catalog, config, weights);
-        status = reads_plan(&catalog, &checkpoint, &reads, error);
+        status = read_checkpoint(device, &catalog, &checkpoint, options.ranks, weights, error);
+        catalog_free(&catalog);
     }
-    if (status == STATUS_OK) {
-        status = materialize(device, &catalog, &reads, weights, error);
-    }
-    free(reads.items);
-    catalog_free(&catalog);
     checkpoint_close(&checkpoint);
     return status;
 }
@@ -200,7 +218,7 @@ enum status weights_load(struct device *device, const struct model_config *confi
     loaded->fp8_experts = options.fp8_experts;
     enum status status = options.synthetic
                              ? synthesize(device, config, loaded, error)
-                             : load_checkpoint(device, config, options.folder, loaded, error);
+                             : load_checkpoint(device, config, options, loaded, error);
     if (status != STATUS_OK) {
         weights_free(device, loaded);
         return status;

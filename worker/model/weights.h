@@ -36,12 +36,20 @@ struct weights {
     size_t bytes;
 };
 
+// How a rank compares a value with its group's. All ranks call it together, and each is told the
+// first rank whose value is not rank 0's, or 0 if there is none.
+struct rank_poll {
+    int32_t (*find_dissenter)(void *context, uint64_t value);
+    void *context;
+};
+
 struct weights_options {
     const char *folder; // The checkpoint.
     bool synthetic;     // Seeded weights, made on the device; no file is read.
     // Quantize the experts. Those of an FP8 checkpoint stay as they are, with or without this, and
     // its other matrices are widened to bf16.
     bool fp8_experts;
+    struct rank_poll ranks; // Zeros outside a group. With it, the checkpoints must be equal.
 };
 
 // The device memory that weights_load would take. It reads the files' headers and no weights.

@@ -6,7 +6,6 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/model_folder.h"
-#include "worker/model/checkpoint.h"
 #include "worker/model/sizing.h"
 #include "worker/model/stages.h"
 
@@ -71,12 +70,26 @@ enum status engine_configure(struct engine *engine, const struct worker_options 
     return choose_layers(engine, options, error);
 }
 
+static int32_t find_dissenter(void *group, uint64_t value) {
+    uint64_t all[LIMIT_GROUP_RANKS];
+    group_gather(group, &value, sizeof value, all);
+    for (int32_t rank = 1; rank < group_size(group); rank++) {
+        if (all[rank] != all[0]) {
+            return rank;
+        }
+    }
+    return 0;
+}
+
 // The fingerprint is the whole model's, so that state moves between groups of any sizes.
 static enum status load_weights(struct engine *engine, const struct worker_options *options,
                                 struct group *group, struct error *error) {
     struct weights_options source = {.folder = engine->folder,
                                      .synthetic = options->synthetic_weights,
                                      .fp8_experts = options->quantization == QUANTIZATION_FP8};
+    if (group_size(group) > 1) {
+        source.ranks = (struct rank_poll){find_dissenter, group};
+    }
     if (weights_load(engine->device, &engine->config, source, &engine->weights, error) !=
         STATUS_OK) {
         return error->status;
@@ -238,19 +251,15 @@ static enum status open_pools(struct engine *engine, const struct worker_options
     return STATUS_OK;
 }
 
-// A pipeline's layers are cut by the context's length. No rank loads what the others hold alone, so
-// each takes a sample of the whole checkpoint.
+// A pipeline's layers are cut by the context's length.
 static enum status compare_ranks(const struct engine *engine, const struct worker_options *options,
                                  struct group *group, struct capacity wanted, struct error *error) {
-    uint64_t sample = 0;
-    if ((engine->stage_count > 1 &&
-         group_agree(group, "--max-model-len", error, "%d", wanted.context_tokens) != STATUS_OK) ||
-        (!options->synthetic_weights &&
-         checkpoint_sample(engine->folder, &sample, error) != STATUS_OK)) {
+    if (engine->stage_count > 1 &&
+        group_agree(group, "--max-model-len", error, "%d", wanted.context_tokens) != STATUS_OK) {
         return error->status;
     }
-    return group_agree(group, "the model's weights", error, "sample %016llx",
-                       (unsigned long long)sample);
+    return group_agree(group, "the model's weights", error, "%s",
+                       options->synthetic_weights ? "synthetic ones" : "a checkpoint");
 }
 
 // A size that is given can be judged before the weights take their share.
@@ -302,8 +311,7 @@ enum status engine_open(struct engine *engine, const struct worker_options *opti
         group_agree(group, "--max-num-seqs", error, "%d", wanted.lanes) != STATUS_OK ||
         group_agree(group, "--max-num-batched-tokens", error, "%d", engine->plan.chunk_tokens) !=
             STATUS_OK ||
-        (group_size(group) > 1 &&
-         compare_ranks(engine, options, group, wanted, error) != STATUS_OK) ||
+        compare_ranks(engine, options, group, wanted, error) != STATUS_OK ||
         net_check(&engine->net, error) != STATUS_OK ||
         check_cache_bytes(engine, options, wanted, error) != STATUS_OK ||
         load_weights(engine, options, group, error) != STATUS_OK) {
