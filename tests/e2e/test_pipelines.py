@@ -57,11 +57,13 @@ def test_a_pipeline_feeds_a_group_and_sends_each_token_once_to_each_stage(launch
     assert answer.timings.transfer_bytes
     judge.assert_whole(request["token_ids"], answer, 2)
 
-    def relayed() -> float:
-        name = r'^deltad_exchange_bytes_total{.*prefill-\d".*} (\S+)$'
-        return sum(map(float, re.findall(name, server.metrics_page(), re.MULTILINE)))
+    def by_stage(unit: str) -> list[float]:
+        name = rf'^deltad_exchange_{unit}_total{{.*prefill-\d".*}} (\S+)$'
+        return list(map(float, re.findall(name, server.metrics_page(), re.MULTILINE)))
 
-    wait_until(lambda: relayed() == 1499 * 2 * 4 * SHAPE.hidden, "the tally")
+    relayed = 1499 * 4 * SHAPE.hidden
+    wait_until(lambda: by_stage("bytes") == [0, relayed, relayed], "the tally")
+    wait_until(lambda: [wait > 0 for wait in by_stage("seconds")] == [True] * 3, "their waits")
 
 
 @pytest.mark.parametrize(

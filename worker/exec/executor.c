@@ -53,12 +53,12 @@ struct executor {
     struct lane_upload uploads[LANE_UPLOADS];
     uint64_t uploaded;
     struct group *group; // NULL unless it has joined one.
+    struct traffic traffic;
     struct relay relay;
 
     struct queue *tally_queue;
     uint32_t *tallied_tokens; // The counters wrap round, and their differences with them.
     uint64_t tallied_ns;
-    uint64_t sent_bytes; // Since the last tally.
 };
 
 // Carving from no memory only adds up the sizes.
@@ -94,6 +94,7 @@ static size_t carve_device_memory(struct executor *executor) {
     pass->lane_tokens = carve(&from, limits.lanes, sizeof(int32_t));
     pass->results = carve(&from, step_max_jobs(limits), sizeof(struct sample_result));
     pass->expert_tokens = carve(&from, expert_counter_count(config), sizeof(int32_t));
+    executor->traffic.stopwatch = carve(&from, 1, sizeof(struct stopwatch));
     return from.bytes;
 }
 
@@ -174,13 +175,17 @@ enum status executor_open(struct device *device, const struct model_config *conf
 enum status executor_join(struct executor *executor, struct group *group,
                           const struct net_config *net, struct error *error) {
     executor->group = group;
-    if (executor->pass.config->stage.count > 0) {
-        executor->relay = (struct relay){.rank = group_rank(group), .stages = group_size(group)};
-        executor->pass.relay = &executor->relay;
-        return exchange_open(group, net, &executor->relay.exchange, error);
+    struct forward *pass = &executor->pass;
+    struct traffic *traffic = &executor->traffic;
+    traffic->ops = pass->ops;
+    if (pass->config->stage.count > 0) {
+        executor->relay = (struct relay){traffic, group_rank(group), group_size(group)};
+        pass->relay = &executor->relay;
+    } else if (spread_open(group, executor->device, traffic, pass->config,
+                           executor->limits.step_tokens, &pass->spread, error) != STATUS_OK) {
+        return error->status;
     }
-    return spread_open(group, net, executor->pass.config, executor->limits.step_tokens,
-                       &executor->pass.spread, error);
+    return exchange_open(group, net, &traffic->exchange, error);
 }
 
 void executor_close(struct executor *executor) {
@@ -189,11 +194,11 @@ void executor_close(struct executor *executor) {
     for (size_t i = 0; i < COUNT_OF(executor->recorded) && executor->recorded[i].rows > 0; i++) {
         device->recording_close(executor->recorded[i].recording);
     }
+    if (executor->traffic.exchange != NULL) {
+        exchange_close(executor->traffic.exchange);
+    }
     if (executor->pass.spread != NULL) {
         spread_close(executor->pass.spread);
-    }
-    if (executor->relay.exchange != NULL) {
-        exchange_close(executor->relay.exchange);
     }
     if (executor->tally_queue != NULL) {
         device->queue_close(executor->tally_queue);
@@ -278,14 +283,6 @@ bool executor_launch_waits(const struct executor *executor, const struct plan *p
     return executor->pass.spread != NULL && choose_course(executor, plan).spread.packed;
 }
 
-// The bytes enqueued since the last call.
-static uint64_t take_sent_bytes(struct executor *executor) {
-    uint64_t relayed_bytes = executor->relay.sent_bytes;
-    executor->relay.sent_bytes = 0;
-    return executor->pass.spread == NULL ? relayed_bytes
-                                         : spread_take_sent_bytes(executor->pass.spread);
-}
-
 static void run_rows(struct executor *executor, const struct plan *plan, struct flight *flight) {
     struct device *device = executor->device;
     const struct forward *pass = &executor->pass;
@@ -300,10 +297,9 @@ static void run_rows(struct executor *executor, const struct plan *plan, struct 
     device->copy(pass->queue, executor->inputs, flight->inputs, step.bytes);
     if (course.recorded != NULL) {
         device->replay(pass->queue, course.recorded->recording);
-        executor->sent_bytes += course.recorded->sent_bytes;
+        executor->traffic.sent_bytes += course.recorded->sent_bytes;
     } else {
         forward_run(pass, &step);
-        executor->sent_bytes += take_sent_bytes(executor);
     }
     device->copy(pass->queue, flight->results, pass->results,
                  flight->result_count * sizeof *flight->results);
@@ -377,10 +373,11 @@ static void record_decode_steps(struct executor *executor) {
         for (size_t rank = 0; rank < COUNT_OF(step.spread.tokens); rank++) {
             step.spread.tokens[rank] = rows;
         }
+        executor->traffic.sent_bytes = 0;
         device->record_begin(executor->pass.queue);
         forward_run(&executor->pass, &step);
         executor->recorded[i] = (struct recorded_step){device->record_end(executor->pass.queue),
-                                                       rows, take_sent_bytes(executor)};
+                                                       rows, executor->traffic.sent_bytes};
     }
 }
 
@@ -397,9 +394,9 @@ enum status executor_start(struct executor *executor, struct state_pools pools,
             record_decode_steps(executor);
         }
     }
-    executor->sent_bytes = 0;
-    if (pass->spread != NULL) {
-        device->fill(pass->queue, spread_stopwatch(pass->spread), 0, sizeof(struct stopwatch));
+    executor->traffic.sent_bytes = 0;
+    if (executor->group != NULL) {
+        device->fill(pass->queue, executor->traffic.stopwatch, 0, sizeof(struct stopwatch));
     }
     device->fill(pass->queue, pass->expert_tokens, 0,
                  expert_counter_count(pass->config) * sizeof *pass->expert_tokens);
@@ -422,11 +419,11 @@ enum status executor_tally(struct executor *executor, struct expert_tally *tally
     uint32_t *counts = alloc_array(count, sizeof *counts);
     struct stopwatch watch = {0};
     device->copy(executor->tally_queue, counts, pass->expert_tokens, count * sizeof *counts);
-    if (pass->spread != NULL) {
-        device->copy(executor->tally_queue, &watch, spread_stopwatch(pass->spread), sizeof watch);
+    if (executor->group != NULL) {
+        device->copy(executor->tally_queue, &watch, executor->traffic.stopwatch, sizeof watch);
     }
     enum status status = device->wait(executor->tally_queue, error);
-    *tally = (struct expert_tally){.exchange_bytes = executor->sent_bytes,
+    *tally = (struct expert_tally){.exchange_bytes = executor->traffic.sent_bytes,
                                    .exchange_ns = watch.total_ns - executor->tallied_ns};
     for (size_t i = 0; i < count; i++) {
         tally->tokens[i % pass->config->moe.experts] += counts[i] - executor->tallied_tokens[i];
@@ -434,6 +431,6 @@ enum status executor_tally(struct executor *executor, struct expert_tally *tally
     free(executor->tallied_tokens);
     executor->tallied_tokens = counts;
     executor->tallied_ns = watch.total_ns;
-    executor->sent_bytes = 0;
+    executor->traffic.sent_bytes = 0;
     return status;
 }

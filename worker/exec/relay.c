@@ -1,8 +1,8 @@
 #include "worker/exec/relay.h"
 
 static void move(struct relay *relay, struct queue *queue, struct transfer transfer) {
-    exchange_start(relay->exchange, queue, &transfer, 1);
-    exchange_finish(relay->exchange, queue);
+    traffic_start(relay->traffic, queue, &transfer, 1);
+    traffic_finish(relay->traffic, queue);
 }
 
 void relay_receive(struct relay *relay, struct queue *queue, void *residual, size_t bytes) {
@@ -12,5 +12,4 @@ void relay_receive(struct relay *relay, struct queue *queue, void *residual, siz
 
 void relay_send(struct relay *relay, struct queue *queue, void *residual, size_t bytes) {
     move(relay, queue, (struct transfer){(relay->rank + 1) % relay->stages, true, residual, bytes});
-    relay->sent_bytes += bytes;
 }

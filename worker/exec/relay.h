@@ -2,7 +2,7 @@
 // a pipeline does the arithmetic of one worker.
 #pragma once
 
-#include "worker/group/exchange.h"
+#include "worker/exec/traffic.h"
 
 // Rank 0 schedules, so it holds the last layers, where tokens are drawn. Ranks 1, 2... hold the
 // stages before it.
@@ -11,10 +11,9 @@ static inline int32_t relay_stage(int32_t rank, int32_t stages) {
 }
 
 struct relay {
-    struct exchange *exchange;
+    struct traffic *traffic;
     int32_t rank;
     int32_t stages;
-    uint64_t sent_bytes; // Enqueued so far.
 };
 
 // Both come in order with the queue's other work.

@@ -12,10 +12,9 @@ struct counts {
 
 struct spread {
     struct group *group;
-    struct exchange *exchange;
+    struct traffic *traffic;
     struct device *device;
     const struct model_config *config;
-    uint64_t sent_bytes;
     struct counts *host_counts;
 
     // The parcels of dispatch_args, and after the last of them, this rank's own, those that arrive.
@@ -23,7 +22,6 @@ struct spread {
     struct expert_lines lines;
     int32_t *places;
     struct counts *counts;
-    struct stopwatch *stopwatch;
 };
 
 static enum status take_memory(struct spread *spread, int32_t step_tokens, struct error *error) {
@@ -35,10 +33,9 @@ static enum status take_memory(struct spread *spread, int32_t step_tokens, struc
                                                     sizeof(struct expert_pick));
     spread->places = device->alloc(device, places * sizeof *spread->places);
     spread->counts = device->alloc(device, sizeof *spread->counts);
-    spread->stopwatch = device->alloc(device, sizeof *spread->stopwatch);
     spread->host_counts = device->alloc_pinned(device, sizeof *spread->host_counts);
     if (spread->lines.values == NULL || spread->lines.picks == NULL || spread->places == NULL ||
-        spread->counts == NULL || spread->stopwatch == NULL || spread->host_counts == NULL) {
+        spread->counts == NULL || spread->host_counts == NULL) {
         return error_set(error, STATUS_RESOURCE_EXHAUSTED,
                          "%s has no room for the group's tokens; lower --max-num-batched-tokens",
                          device->name);
@@ -46,13 +43,13 @@ static enum status take_memory(struct spread *spread, int32_t step_tokens, struc
     return STATUS_OK;
 }
 
-enum status spread_open(struct group *group, const struct net_config *net,
+enum status spread_open(struct group *group, struct device *device, struct traffic *traffic,
                         const struct model_config *config, int32_t step_tokens,
                         struct spread **opened, struct error *error) {
     struct spread *spread = alloc_array(1, sizeof *spread);
-    *spread = (struct spread){.group = group, .device = net->device, .config = config};
-    if (take_memory(spread, step_tokens, error) != STATUS_OK ||
-        exchange_open(group, net, &spread->exchange, error) != STATUS_OK) {
+    *spread =
+        (struct spread){.group = group, .traffic = traffic, .device = device, .config = config};
+    if (take_memory(spread, step_tokens, error) != STATUS_OK) {
         spread_close(spread);
         return error->status;
     }
@@ -62,11 +59,7 @@ enum status spread_open(struct group *group, const struct net_config *net,
 
 void spread_close(struct spread *spread) {
     struct device *device = spread->device;
-    if (spread->exchange != NULL) {
-        exchange_close(spread->exchange);
-    }
     device->free_pinned(device, spread->host_counts);
-    device->free(device, spread->stopwatch);
     device->free(device, spread->counts);
     device->free(device, spread->places);
     device->free(device, spread->lines.picks);
@@ -80,18 +73,10 @@ struct shipment {
     size_t count;
 };
 
-static void ship(struct spread *spread, struct shipment *shipment, struct transfer transfer) {
+static void ship(const struct spread *spread, struct shipment *shipment, struct transfer transfer) {
     if (transfer.rank != spread->config->split.rank) {
         shipment->transfers[shipment->count++] = transfer;
-        spread->sent_bytes += transfer.sends ? transfer.bytes : 0;
     }
-}
-
-static void await_exchange(struct spread *spread, struct queue *queue) {
-    const struct ops *ops = spread->device->ops;
-    ops->stopwatch(queue, &(struct stopwatch_args){spread->stopwatch, .stops = false});
-    exchange_finish(spread->exchange, queue);
-    ops->stopwatch(queue, &(struct stopwatch_args){spread->stopwatch, .stops = true});
 }
 
 static struct counts learn_counts(struct spread *spread, struct queue *queue,
@@ -105,8 +90,8 @@ static struct counts learn_counts(struct spread *spread, struct queue *queue,
         ship(spread, &shipment,
              (struct transfer){rank, false, &spread->counts->received[rank], sizeof(int32_t)});
     }
-    exchange_start(spread->exchange, queue, shipment.transfers, shipment.count);
-    await_exchange(spread, queue);
+    traffic_start(spread->traffic, queue, shipment.transfers, shipment.count);
+    traffic_finish(spread->traffic, queue);
     device->copy(queue, spread->host_counts, spread->counts, sizeof *spread->counts);
     struct error error;
     if (device->wait(queue, &error) != STATUS_OK) {
@@ -158,7 +143,7 @@ static void start_exchange(struct spread *spread, struct queue *queue, size_t to
         ship(spread, &shipment, (struct transfer){rank, back, theirs.picks, received * pick_bytes});
         next_line += received;
     }
-    exchange_start(spread->exchange, queue, shipment.transfers, shipment.count);
+    traffic_start(spread->traffic, queue, shipment.transfers, shipment.count);
 }
 
 void spread_moe(struct spread *spread, struct queue *queue, const struct spread_step *step,
@@ -187,7 +172,7 @@ void spread_moe(struct spread *spread, struct queue *queue, const struct spread_
     if (args->shape.shared_experts > 0) {
         ops->experts(queue, &experts);
     }
-    await_exchange(spread, queue);
+    traffic_finish(spread->traffic, queue);
 
     experts.lines = lines_from(spread, PARCEL_OF(split, split.rank) * tokens);
     experts.expert_tokens = args->expert_tokens + held.first;
@@ -197,16 +182,6 @@ void spread_moe(struct spread *spread, struct queue *queue, const struct spread_
     }
     ops->experts(queue, &experts);
     start_exchange(spread, queue, tokens, &counts, true);
-    await_exchange(spread, queue);
+    traffic_finish(spread->traffic, queue);
     ops->combine(queue, &dispatch);
-}
-
-uint64_t spread_take_sent_bytes(struct spread *spread) {
-    uint64_t bytes = spread->sent_bytes;
-    spread->sent_bytes = 0;
-    return bytes;
-}
-
-struct stopwatch *spread_stopwatch(const struct spread *spread) {
-    return spread->stopwatch;
 }
