@@ -74,6 +74,21 @@ void group_deliver(struct group *group, const group_frame *frame) {
     pthread_mutex_unlock(&group->lock);
 }
 
+void group_send_ending(const struct tie *tie, const struct error *cause) {
+    group_frame frame =
+        cause->status == STATUS_OK
+            ? group_make_frame(tie->group, FRAME(FAREWELL), NULL, 0)
+            : group_make_frame(tie->group, FRAME(FAILURE), cause->message, strlen(cause->message));
+    rpc_call_send(tie->call, &frame.base);
+}
+
+struct error group_read_failure(const group_frame *frame) {
+    struct error cause;
+    error_set(&cause, STATUS_ABORTED, "%.*s", (int)MIN(frame->body.len, ERROR_MESSAGE_BYTES),
+              frame->body.len > 0 ? (const char *)frame->body.data : "");
+    return cause;
+}
+
 void group_end(struct group *group, const struct error *cause) {
     if (!group->ending) {
         group->ending = true;

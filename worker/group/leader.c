@@ -1,4 +1,5 @@
 // Rank 0: it seats the other ranks, and passes their frames on.
+#include <event2/event.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,11 +12,26 @@ enum {
     SHOWN_VERSION_BYTES = 32
 };
 
+// Whether any rank that has not frozen still has its call open.
+static bool any_listens(const struct group *group) {
+    for (int32_t rank = 0; rank < group->config.size; rank++) {
+        const struct tie *tie = group->ties[rank];
+        if (tie != NULL && tie->silent_ns <= group->config.silence_ns) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static void release(struct tie *tie) {
-    if (tie->rank > 0) {
-        tie->group->ties[tie->rank] = NULL;
+    struct group *group = tie->group;
+    if (tie->rank >= 0) {
+        group->ties[tie->rank] = NULL;
     }
     free(tie);
+    if (group->ending && !any_listens(group)) {
+        event_base_loopbreak(group->base);
+    }
 }
 
 static void dismiss(struct tie *tie, const struct error *cause) {
@@ -87,7 +103,8 @@ static void seat(struct tie *tie, const group_frame *join) {
         return;
     }
     if (check_join(group, join, &error) != STATUS_OK) {
-        dismiss(tie, &error);
+        tie->rank = 0;
+        group->ties[0] = tie;
         group_end(group, &error);
         return;
     }
@@ -105,17 +122,15 @@ static void on_frame(void *context, const ProtobufCMessage *message) {
     struct tie *tie = context;
     struct group *group = tie->group;
     group_frame frame = *(const group_frame *)message;
-    struct error cause;
     tie->silent_ns = 0;
     if (tie->rank < 0) {
         seat(tie, &frame);
-    } else if (frame.kind == FRAME(FAILURE) && frame.body.len > 0) {
-        error_set(&cause, STATUS_ABORTED, "%.*s", (int)MIN(frame.body.len, ERROR_MESSAGE_BYTES),
-                  (const char *)frame.body.data);
+    } else if (frame.kind == FRAME(FAILURE)) {
+        struct error cause = group_read_failure(&frame);
         dismiss(tie, &cause);
         group_end(group, &cause);
-    } else if (frame.kind == FRAME(MESSAGE) || frame.kind == FRAME(GATHER) ||
-               frame.kind == FRAME(FAREWELL)) {
+    } else if (!group->ending && (frame.kind == FRAME(MESSAGE) || frame.kind == FRAME(GATHER) ||
+                                  frame.kind == FRAME(FAREWELL))) {
         frame.from = tie->rank;
         pass_on(group, &frame);
     }
@@ -163,8 +178,19 @@ static void tick(struct group *group) {
     }
 }
 
+// The others hang up first. A rank that wrote to a closed connection would lose what it had not
+// read yet, and so take a farewell for a failure, or never learn a failure's cause.
 static void close_side(struct group *group) {
-    for (int32_t rank = 1; rank < group->config.size; rank++) {
+    for (int32_t rank = 0; rank < group->config.size; rank++) {
+        if (group->ties[rank] != NULL) {
+            group_send_ending(group->ties[rank], &group->cause);
+        }
+    }
+    if (any_listens(group)) {
+        event_base_loopexit(group->base, GROUP_LAST_WORDS);
+        event_base_dispatch(group->base);
+    }
+    for (int32_t rank = 0; rank < group->config.size; rank++) {
         if (group->ties[rank] != NULL) {
             dismiss(group->ties[rank], &group->cause);
         }

@@ -6,7 +6,20 @@
 #include "common/alloc.h"
 #include "worker/group/state.h"
 
-static const struct timeval LAST_WORDS = {.tv_sec = 1}; // For the leader to hear a cause.
+static void forget_tie(struct group *group) {
+    free(group->ties[0]);
+    group->ties[0] = NULL;
+    group->heard_leader = false;
+    if (group->ending) {
+        event_base_loopbreak(group->base);
+    }
+}
+
+static void hang_up(struct group *group, struct error cause) {
+    rpc_call_cancel(group->ties[0]->call);
+    forget_tie(group);
+    group_end(group, &cause);
+}
 
 static void on_frame(void *context, const ProtobufCMessage *message) {
     struct group *group = context;
@@ -15,6 +28,10 @@ static void on_frame(void *context, const ProtobufCMessage *message) {
     group->heard_leader = true;
     if (frame->kind == FRAME(FORMED) && !group->ending) {
         group_note_formed(group);
+    } else if (frame->kind == FRAME(FAILURE)) {
+        hang_up(group, group_read_failure(frame));
+    } else if (frame->kind == FRAME(FAREWELL) && group->phase == GROUP_FORMED) {
+        hang_up(group, (struct error){.status = STATUS_OK});
     } else if ((frame->kind == FRAME(MESSAGE) || frame->kind == FRAME(GATHER)) &&
                frame->from >= 0 && frame->from < group->config.size) {
         group_deliver(group, frame);
@@ -23,21 +40,17 @@ static void on_frame(void *context, const ProtobufCMessage *message) {
 
 static void on_close(void *context, const struct error *result) {
     struct group *group = context;
-    free(group->ties[0]);
-    group->ties[0] = NULL;
-    group->heard_leader = false;
+    forget_tie(group);
     bool told = result->status == STATUS_OK || result->status == STATUS_ABORTED ||
                 result->status == STATUS_FAILED_PRECONDITION ||
                 result->status == STATUS_DEADLINE_EXCEEDED;
-    if (group->ending) {
-        event_base_loopbreak(group->base);
-    } else if (told) {
+    if (told) {
         group_end(group, result);
     } else if (group->phase == GROUP_FORMED) {
         struct error cause;
         error_set(&cause, STATUS_ABORTED, "rank 0 is gone");
         group_end(group, &cause);
-    } else {
+    } else if (!group->ending) {
         group->cause = *result; // In case this attempt is the last.
     }
 }
@@ -87,10 +100,8 @@ static void send_frame(struct group *group, const group_frame *frame) {
 
 static void close_side(struct group *group) {
     if (group->heard_leader) {
-        const char *cause = group->cause.message;
-        group_frame failure = group_make_frame(group, FRAME(FAILURE), cause, strlen(cause));
-        send_frame(group, &failure);
-        event_base_loopexit(group->base, &LAST_WORDS);
+        group_send_ending(group->ties[0], &group->cause);
+        event_base_loopexit(group->base, GROUP_LAST_WORDS);
         event_base_dispatch(group->base);
     }
     rpc_channel_destroy(group->channel);

@@ -11,6 +11,7 @@
 
 #define GROUP_JOIN_PATH "/deltad.group.Group/Join"
 #define GROUP_TICK_NS (250 * NS_PER_MS)
+#define GROUP_LAST_WORDS (&(struct timeval){.tv_sec = 1}) // For the other end to hear a cause.
 #define FRAME(KIND) DELTAD__GROUP__FRAME__KIND__##KIND
 
 typedef Deltad__Group__Frame group_frame;
@@ -44,7 +45,7 @@ struct group {
     // The group's thread alone touches these.
     struct rpc *rpc;
     struct rpc_channel *channel;
-    struct tie *ties[LIMIT_GROUP_RANKS];
+    struct tie *ties[LIMIT_GROUP_RANKS]; // At rank 0, the first is for a worker that does not fit.
     int64_t age_ns; // Counted in ticks, so that a pause of our own is held against nobody.
     bool heard_leader;
     int32_t farewells;
@@ -65,6 +66,9 @@ group_frame group_make_frame(const struct group *group, Deltad__Group__Frame__Ki
 void group_note_formed(struct group *group);
 // Takes a MESSAGE or a GATHER from another rank.
 void group_deliver(struct group *group, const group_frame *frame);
+// Tells `cause`, or with STATUS_OK that every rank has left.
+void group_send_ending(const struct tie *tie, const struct error *cause);
+struct error group_read_failure(const group_frame *frame);
 // Stops the group's thread. The first cause stands.
 void group_end(struct group *group, const struct error *cause);
 
