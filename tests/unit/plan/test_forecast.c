@@ -61,25 +61,26 @@ static void steps_are_within_a_tenth_of_measurements(void **state) {
         struct step_work work;
         double ms;
     } cases[] = {
-        {cost_kda_s, false, {1, 1, 8 * K, 0}, 0.34},
-        {cost_kda_s, false, {1, 256, 1, 0}, 0.29},
-        {cost_mla_s, false, {1, 1, 8 * K, 0}, 1.149},
-        {cost_mla_s, false, {1, 1, 128 * K, 0}, 256},
+        {cost_kda_s, false, {1, 1, 8 * K, 0}, 0.333},
+        {cost_kda_s, false, {1, 256, 1, 0}, 0.288},
+        {cost_mla_s, false, {1, 1, 8 * K, 0}, 1.176},
+        {cost_mla_s, false, {1, 1, 128 * K, 0}, 260},
         {cost_mla_s, false, {1, 1, 1, MILLION}, 0.277},
-        {cost_moe_s, false, {1, 1, 1, 0}, 0.033},
+        {cost_moe_s, false, {1, 1, 1, 0}, 0.0331},
         {cost_moe_s, false, {1, 16, 1, 0}, 0.337},
-        {cost_moe_s, false, {1, 64, 1, 0}, 0.715},
-        {cost_moe_s, false, {1, 256, 1, 0}, 0.849},
+        {cost_moe_s, false, {1, 64, 1, 0}, 0.713},
+        {cost_moe_s, false, {1, 256, 1, 0}, 0.850},
         {cost_moe_s, false, {1, 1, 2 * K, 0}, 1.004},
-        {cost_moe_s, false, {1, 1, 8 * K, 0}, 1.836},
-        {cost_moe_s, true, {1, 1, 1, 0}, 0.0216},
-        {cost_moe_s, true, {1, 64, 1, 0}, 0.401},
-        {cost_moe_s, true, {1, 1, 8 * K, 0}, 1.859},
-        {cost_step_s, false, {1, 1, 1, 4 * K}, 1.85},
-        {cost_step_s, false, {1, 1, 1, 128 * K}, 2.19},
-        {cost_step_s, false, {1, 1, 1, MILLION}, 4.0},
-        {cost_step_s, false, {1, 4, 1, K}, 4.06},
+        {cost_moe_s, false, {1, 1, 8 * K, 0}, 1.90},
+        {cost_moe_s, true, {1, 1, 1, 0}, 0.0219},
+        {cost_moe_s, true, {1, 64, 1, 0}, 0.403},
+        {cost_moe_s, true, {1, 1, 8 * K, 0}, 1.91},
+        {cost_step_s, false, {1, 1, 1, 4 * K}, 1.86},
+        {cost_step_s, false, {1, 1, 1, 128 * K}, 2.12},
+        {cost_step_s, false, {1, 1, 1, MILLION}, 3.81},
+        {cost_step_s, false, {1, 4, 1, K}, 4.01},
         {cost_step_s, false, {1, 8, 1, K}, 6.8},
+        {cost_step_s, false, {1, 5, 1, MILLION}, 14.2},
         {cost_step_s, false, {1, 64, 1, 8 * K}, 22.5},
     };
     struct replica replica = h200s(1, 1, 1, 1).replica;
@@ -91,7 +92,8 @@ static void steps_are_within_a_tenth_of_measurements(void **state) {
 
 static void first_tokens_are_within_a_tenth_of_measurements(void **state) {
     (void)state;
-    const int32_t cases[][2] = {{2 * K, 39}, {8 * K, 100}, {32 * K, 487}};
+    const int32_t cases[][2] = {
+        {2 * K, 39}, {8 * K, 99}, {32 * K, 479}, {128 * K, 3252}, {MILLION - K, 138200}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct scenario scenario = h200s(1, cases[i][0], 1, 1);
         assert_near(forecast_best(&scenario, FAMILY_REPLICAS).first_token_s * 1e3, cases[i][1],
@@ -102,12 +104,23 @@ static void first_tokens_are_within_a_tenth_of_measurements(void **state) {
 // Output tokens a second, from deltactl bench against one H200. No constant was fitted to these.
 static void throughput_is_within_a_tenth_of_measurements(void **state) {
     (void)state;
-    const int32_t cases[][2] = {{1, 476},   {4, 854},    {16, 1285},
-                                {64, 2295}, {128, 3277}, {256, 4405}};
+    const int32_t cases[][2] = {{1, 480},   {4, 867},    {16, 1296},
+                                {64, 2321}, {128, 3307}, {256, 4457}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct scenario scenario = h200s(1, K, 128, cases[i][0]);
         assert_near(forecast_best(&scenario, FAMILY_REPLICAS).tokens_per_s, cases[i][1], 0.1);
     }
+}
+
+// No constant was fitted to these either.
+static void an_h100_is_within_a_tenth_of_measurements(void **state) {
+    (void)state;
+    struct scenario scenario = h200s(1, 8 * K, 1, 1);
+    scenario.replica.gpu = cost_h100;
+    scenario.replica.fp8_experts = true;
+    assert_near(forecast_best(&scenario, FAMILY_REPLICAS).first_token_s * 1e3, 101, 0.1);
+    assert_near(cost_step_s(&scenario.replica, (struct step_work){1, 1, 1, 4 * K}) * 1e3, 1.97,
+                0.1);
 }
 
 static void an_h100_needs_fp8_or_a_group(void **state) {
@@ -219,6 +232,7 @@ int main(void) {
         cmocka_unit_test(steps_are_within_a_tenth_of_measurements),
         cmocka_unit_test(first_tokens_are_within_a_tenth_of_measurements),
         cmocka_unit_test(throughput_is_within_a_tenth_of_measurements),
+        cmocka_unit_test(an_h100_is_within_a_tenth_of_measurements),
         cmocka_unit_test(an_h100_needs_fp8_or_a_group),
         cmocka_unit_test(a_small_cache_cuts_the_context),
         cmocka_unit_test(requests_that_do_not_fit_wait),
