@@ -50,7 +50,7 @@ static void end_choices(struct coordinator *core, struct job *job) {
 void job_destroy(struct coordinator *core, struct job *job) {
     job->failed = job->failed || job->unfinished > 0;
     end_choices(core, job);
-    if (job->spec.keep.text[0] != '\0') {
+    if (job_keeps(&job->spec)) {
         contexts_end_keeper(core, job);
     }
     for (int32_t i = 0; i < job->spec.choice_count; i++) {
@@ -78,6 +78,10 @@ void job_fail(struct coordinator *core, struct job *job, const struct error *cau
 
 bool job_is_scoring(const struct job *job) {
     return job->spec.score_prompt && job->scored_tokens < job->spec.prompt_tokens;
+}
+
+bool job_keeps(const struct job_spec *spec) {
+    return spec->keep.text[0] != '\0';
 }
 
 bool job_has_begun(const struct job *job) {
@@ -156,7 +160,7 @@ static enum status check_room(const struct coordinator *core, const struct job_s
                          (long long)options->max_prompt_tokens);
     }
     int64_t room_tokens = spec->prompt_tokens;
-    if (spec->keep.text[0] != '\0' &&
+    if (job_keeps(spec) &&
         coordinator_check_context(core, &spec->keep, &room_tokens, error) != STATUS_OK) {
         return error->status;
     }
@@ -177,7 +181,7 @@ enum status coordinator_submit(struct coordinator *core, int64_t now_ns, uint64_
     }
     struct job *job = job_create(core, id, spec);
     id_map_put(&core->jobs_by_id, id, job);
-    if (spec->keep.text[0] != '\0') {
+    if (job_keeps(spec)) {
         contexts_begin(core, job);
     }
     placement_run(core);

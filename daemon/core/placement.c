@@ -84,7 +84,7 @@ static struct order_source match_cache(struct coordinator *core, const struct ch
     if (job_is_scoring(job)) {
         return best;
     }
-    bool needs_logits = job->spec.keep.text[0] == '\0' && choice->output_tokens == 0;
+    bool needs_logits = !job_keeps(&job->spec) && choice->output_tokens == 0;
     cache_index_match(&core->cache, &job->spec, job->spec.prompt_tokens - needs_logits);
     for (size_t i = 0; choice->failed_pulls == 0 && i < core->member_count; i++) {
         const struct member *member = core->members[i];
@@ -107,7 +107,7 @@ static int64_t cost_of(const struct member *member, const struct choice *choice,
     if (decodes) {
         cost += (int64_t)SEQUENCE_COST * count_sequences(member);
     }
-    if (member->crowded && choice->job->spec.keep.text[0] != '\0') {
+    if (member->crowded && job_keeps(&choice->job->spec)) {
         cost += CROWDED_COST;
     }
     int64_t free_pages = view->hello.pages - view->load.used_pages;
@@ -195,7 +195,7 @@ static void place(struct coordinator *core, struct choice *lead, bool prefill_po
     struct member *member = choose(core, lead, best, prefill_pool, true);
     bool split =
         !prefill_pool && wants_prefill_pool(core, lead, MAX(member->cached_tokens, best.tokens));
-    bool keeps = spec->keep.text[0] != '\0';
+    bool keeps = job_keeps(spec);
     if (split && spec->sampling.max_tokens == 0) {
         // With nothing to decode it stays where it is computed, but a pipeline could not save it.
         struct member *prefiller = choose(core, lead, best, true, false);

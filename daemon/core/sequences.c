@@ -234,7 +234,7 @@ static void hear_ended(struct coordinator *core, struct leg *leg, const struct n
               "worker %s: %s", leg->member->address, news->ended.message);
     bool move_refused = choice->stage == STAGE_MOVE_BOOKING && leg == choice->runner;
     bool may_fit_elsewhere = false;
-    if (status == STATUS_RESOURCE_EXHAUSTED && choice->job->spec.keep.text[0] != '\0') {
+    if (status == STATUS_RESOURCE_EXHAUSTED && job_keeps(&choice->job->spec)) {
         may_fit_elsewhere = !leg->member->crowded && core->member_count > 1;
         leg->member->crowded = true;
     }

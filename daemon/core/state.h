@@ -171,6 +171,7 @@ struct job *job_create(struct coordinator *core, uint64_t id, const struct job_s
 void job_destroy(struct coordinator *core, struct job *job);
 void job_fail(struct coordinator *core, struct job *job, const struct error *cause);
 bool job_is_scoring(const struct job *job);
+bool job_keeps(const struct job_spec *spec);
 // Whether its client has any of the answer.
 bool job_has_begun(const struct job *job);
 void job_update_queue(struct coordinator *core, struct job *job);

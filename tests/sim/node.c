@@ -70,7 +70,7 @@ static void read_commands(void *argument) {
     if (!letter->line->cut && letter->line->session != 0) {
         Deltad__Worker__Commands *commands =
             deltad__worker__commands__unpack(NULL, letter->bytes, letter->data);
-        agent_command(node->agent, letter->line->session, commands, node->world->now_ns);
+        agent_command(node->agent, letter->line->session, commands);
         deltad__worker__commands__free_unpacked(commands, NULL);
         node_wake(node);
     }

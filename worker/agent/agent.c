@@ -166,8 +166,7 @@ static enum status check_open(const struct agent *agent, struct error *error) {
                            : STATUS_OK;
 }
 
-static void run(struct agent *agent, struct session *session, const Deltad__Worker__Run *given,
-                int64_t now_ns) {
+static void run(struct agent *agent, struct session *session, const Deltad__Worker__Run *given) {
     struct run_request request;
     struct error error;
     agent->load_due = true;
@@ -175,7 +174,7 @@ static void run(struct agent *agent, struct session *session, const Deltad__Work
         decode_run(given, &agent->config.hello, &request, &error) == STATUS_OK) {
         log_debug("request %s: %zu prompt tokens", given->request_id, given->n_prompt);
         request.session = session->id;
-        scheduler_run(agent->scheduler, &request, now_ns);
+        scheduler_run(agent->scheduler, &request);
         decode_run_free(&request);
         return;
     }
@@ -196,8 +195,7 @@ static void resume(struct agent *agent, uint64_t session, const Deltad__Worker__
                      decode_source(given->source));
 }
 
-void agent_restore(struct agent *agent, struct seq_name to, struct run_request request,
-                   int64_t now_ns) {
+void agent_restore(struct agent *agent, struct seq_name to, struct run_request request) {
     struct error error;
     if (check_open(agent, &error) != STATUS_OK) {
         agent_reply(agent, to, &error, NULL, 0);
@@ -208,7 +206,7 @@ void agent_restore(struct agent *agent, struct seq_name to, struct run_request r
     request.sequences = &sequence;
     request.sequence_count = 1;
     request.hold = true;
-    scheduler_run(agent->scheduler, &request, now_ns);
+    scheduler_run(agent->scheduler, &request);
 }
 
 static enum status no_such_context(struct kept_name name, struct error *error) {
@@ -283,11 +281,10 @@ static void context_command(struct agent *agent, uint64_t session,
     }
 }
 
-static void obey(struct agent *agent, uint64_t session, const Deltad__Worker__Command *command,
-                 int64_t now_ns) {
+static void obey(struct agent *agent, uint64_t session, const Deltad__Worker__Command *command) {
     switch (command->kind_case) {
     case DELTAD__WORKER__COMMAND__KIND_RUN:
-        run(agent, find_session(agent, session), command->run, now_ns);
+        run(agent, find_session(agent, session), command->run);
         break;
     case DELTAD__WORKER__COMMAND__KIND_RESUME:
         resume(agent, session, command->resume);
@@ -320,10 +317,10 @@ static void obey(struct agent *agent, uint64_t session, const Deltad__Worker__Co
     }
 }
 
-void agent_command(struct agent *agent, uint64_t session, const Deltad__Worker__Commands *commands,
-                   int64_t now_ns) {
+void agent_command(struct agent *agent, uint64_t session,
+                   const Deltad__Worker__Commands *commands) {
     for (size_t i = 0; i < commands->n_commands; i++) {
-        obey(agent, session, commands->commands[i], now_ns);
+        obey(agent, session, commands->commands[i]);
     }
 }
 
@@ -337,10 +334,8 @@ static void tell_load(struct agent *agent, const struct scheduler_load *now,
     load.used_pages = now->used.pages;
     load.backlog_tokens = now->backlog_tokens;
     load.backlog_ns = now->backlog_ns;
-    load.steps = now->steps;
     load.step_age_ns = now->step_age_ns;
     load.draining = agent->draining;
-    load.cached_snapshots = now->snapshots;
     load.host_bytes =
         now->host_used.slots * hello->slot_bytes + now->host_used.pages * hello->page_bytes;
     load.pauses = now->pauses;

@@ -44,16 +44,14 @@ const Deltad__Worker__Hello *agent_hello(const struct agent *agent);
 // Returns the new coordinator's session.
 uint64_t agent_attach(struct agent *agent, int64_t now_ns);
 void agent_detach(struct agent *agent, uint64_t session);
-void agent_command(struct agent *agent, uint64_t session, const Deltad__Worker__Commands *commands,
-                   int64_t now_ns);
+void agent_command(struct agent *agent, uint64_t session, const Deltad__Worker__Commands *commands);
 
 // `error` is NULL for success.
 void agent_reply(struct agent *agent, struct seq_name to, const struct error *error,
                  Deltad__Worker__SavedContext **saved, size_t saved_count);
 
 // Runs a request with a file for its source, and replies when it ends.
-void agent_restore(struct agent *agent, struct seq_name to, struct run_request request,
-                   int64_t now_ns);
+void agent_restore(struct agent *agent, struct seq_name to, struct run_request request);
 
 // Advances the scheduler and sends what there is to say. Returns when to call again.
 int64_t agent_advance(struct agent *agent, int64_t now_ns);

@@ -41,7 +41,7 @@ static Deltad__Worker__Token encode_token(const struct sample_result *result, in
 
 static void add_token(struct outbox *outbox, const struct report *report) {
     Deltad__Worker__Token token = encode_token(report->results, report->top_count);
-    token.prefill_ns = report->elapsed_ns;
+    token.prefill_ns = report->prefill_ns;
     OUTBOX_ADD(outbox, report->to.id, TOKEN, token, &token);
 }
 
@@ -63,21 +63,19 @@ static void add_scores(struct outbox *outbox, const struct report *report) {
 static void add_started(struct outbox *outbox, const struct report *report) {
     Deltad__Worker__Started started = DELTAD__WORKER__STARTED__INIT;
     started.reused_tokens = report->tokens;
-    started.queue_ns = report->elapsed_ns;
     OUTBOX_ADD(outbox, report->to.id, STARTED, started, &started);
 }
 
 static void add_progress(struct outbox *outbox, const struct report *report) {
     Deltad__Worker__Progress progress = DELTAD__WORKER__PROGRESS__INIT;
     progress.consumed_tokens = report->tokens;
-    progress.total_tokens = report->total_tokens;
     OUTBOX_ADD(outbox, report->to.id, PROGRESS, progress, &progress);
 }
 
 static void add_held(struct outbox *outbox, const struct report *report) {
     Deltad__Worker__Held held = DELTAD__WORKER__HELD__INIT;
     held.tokens = report->tokens;
-    held.prefill_ns = report->elapsed_ns;
+    held.prefill_ns = report->prefill_ns;
     OUTBOX_ADD(outbox, report->to.id, HELD, held, &held);
 }
 
@@ -88,7 +86,6 @@ static void add_transferred(struct outbox *outbox, const struct report *report) 
     transferred.bytes = transfer->bytes;
     transferred.duration_ns = transfer->duration_ns;
     transferred.transport = (char *)transfer->transport;
-    transferred.digest = transfer->digest;
     transferred.prefetch = transfer->prefetch;
     OUTBOX_ADD(outbox, report->to.id, TRANSFERRED, transferred, &transferred);
 }
@@ -139,7 +136,6 @@ static void add_kept(struct outbox *outbox, const struct report *report,
     kept.n_tokens = given->token_count;
     kept.tokens = (int32_t *)given->tokens;
     kept.salt = key_bytes(&given->salt);
-    kept.snapshot_tokens = given->snapshot_tokens;
     kept.remaining_ms = CEIL_DIV(given->remaining_ns, NS_PER_MS);
     kept.stamp = given->stamp;
     kept.bytes = hello->slot_bytes + hello->page_bytes / PAGE_TOKENS * given->snapshot_tokens;

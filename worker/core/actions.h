@@ -43,7 +43,6 @@ struct transfer_report {
     uint64_t bytes;
     int64_t duration_ns;
     const char *transport;
-    uint64_t digest;
     bool prefetch;
 };
 
@@ -85,9 +84,8 @@ struct report {
     enum report_kind kind;
     struct seq_name to; // Session 0 stands for all of them.
     const char *request_id;
-    int32_t tokens; // Reused, consumed or held; for scores, the first one's position.
-    int32_t total_tokens;
-    int64_t elapsed_ns;
+    int32_t tokens;     // Reused, consumed or held; for scores, the first one's position.
+    int64_t prefill_ns; // With a first token, and when held.
     const struct sample_result *results;
     int32_t result_count;
     int32_t top_count;

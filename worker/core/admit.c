@@ -85,7 +85,6 @@ static bool take_memory(struct scheduler *scheduler, struct seq *seq, const stru
     seq->after_chunk = false;
     seq->forking = false;
     seq->diverges = 0;
-    seq->admitted_ns = scheduler->now_ns;
     return true;
 }
 
@@ -205,7 +204,6 @@ static enum verdict admit(struct scheduler *scheduler, struct seq *seq) {
     if (best != NULL && have == seq_last_position(scheduler, seq)) {
         snapshot_touch(scheduler, best);
         seq->base = replica_use(scheduler, &best->replicas[TIER_DEVICE]);
-        seq->admitted_ns = scheduler->now_ns;
         seq_start(scheduler, seq, have); // It has nothing to compute, so it needs no memory.
         return VERDICT_DONE;
     }

@@ -29,7 +29,6 @@ struct scheduler_load scheduler_load(const struct scheduler *scheduler, int64_t 
         .used = {device->slots.pinned_count, device->pages.pinned_count},
         .host_used = {host->slots.size - host->slots.free_count,
                       host->pages.size - host->pages.free_count},
-        .steps = scheduler->steps_finished,
         .pauses = scheduler->pauses,
     };
     if (scheduler->steps_launched > scheduler->steps_finished) {
@@ -40,10 +39,6 @@ struct scheduler_load scheduler_load(const struct scheduler *scheduler, int64_t 
     const struct seq *seq = NULL;
     TAILQ_FOREACH (seq, &scheduler->seqs, link) {
         count_seq(scheduler, seq, &load);
-    }
-    const struct snapshot *snapshot = NULL;
-    TAILQ_FOREACH (snapshot, &scheduler->snapshots, link) {
-        load.snapshots += snapshot->announced;
     }
     const struct kept *kept = NULL;
     TAILQ_FOREACH (kept, &scheduler->kept, link) {

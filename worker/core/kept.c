@@ -72,6 +72,11 @@ static void discard(struct scheduler *scheduler, struct kept *kept) {
     free(kept);
 }
 
+static void let_go(struct scheduler *scheduler, struct kept *kept, enum report_kind why) {
+    announce(scheduler, kept, why, 0);
+    discard(scheduler, kept);
+}
+
 // Counts the slot and the pages that are not marked yet, and marks them.
 static void tally(const struct replica *replica, bool *slots, bool *pages, struct tier_size *sum) {
     sum->slots += !slots[replica->slot];
@@ -157,8 +162,7 @@ bool kept_displace(struct scheduler *scheduler) {
             shortest = kept;
         }
     }
-    announce(scheduler, shortest, REPORT_DISPLACED, 0);
-    discard(scheduler, shortest);
+    let_go(scheduler, shortest, REPORT_DISPLACED);
     return true;
 }
 
@@ -167,8 +171,7 @@ bool scheduler_drop(struct scheduler *scheduler, struct kept_name name) {
     if (kept == NULL) {
         return false;
     }
-    announce(scheduler, kept, REPORT_DROPPED, 0);
-    discard(scheduler, kept);
+    let_go(scheduler, kept, REPORT_DROPPED);
     return true;
 }
 
@@ -181,8 +184,7 @@ bool scheduler_bury(struct scheduler *scheduler, const struct tombstones *told) 
     for (struct kept *kept = TAILQ_FIRST(&scheduler->kept); kept != NULL; kept = next) {
         next = TAILQ_NEXT(kept, link);
         if (is_covered(&kept->run->request, told)) {
-            announce(scheduler, kept, REPORT_DROPPED, 0);
-            discard(scheduler, kept);
+            let_go(scheduler, kept, REPORT_DROPPED);
             dropped = true;
         }
     }
@@ -209,8 +211,7 @@ int64_t kept_advance(struct scheduler *scheduler) {
     for (struct kept *kept = TAILQ_FIRST(&scheduler->kept); kept != NULL; kept = next) {
         next = TAILQ_NEXT(kept, link);
         if (kept->expires_ns <= scheduler->now_ns) {
-            announce(scheduler, kept, REPORT_DROPPED, 0);
-            discard(scheduler, kept);
+            let_go(scheduler, kept, REPORT_DROPPED);
         } else {
             next_ns = MIN(next_ns, kept->expires_ns);
         }

@@ -11,10 +11,7 @@ void seq_start(struct scheduler *scheduler, struct seq *seq, int32_t position) {
     if (!seq->started) {
         seq->started = true;
         seq->started_ns = scheduler->now_ns;
-        seq_report(scheduler, seq,
-                   (struct report){.kind = REPORT_STARTED,
-                                   .tokens = position,
-                                   .elapsed_ns = seq->admitted_ns - seq->arrived_ns});
+        seq_report(scheduler, seq, (struct report){.kind = REPORT_STARTED, .tokens = position});
     }
     if (position == seq_last_position(scheduler, seq)) {
         seq_complete(scheduler, seq);
@@ -111,7 +108,7 @@ static void hold(struct scheduler *scheduler, struct seq *seq) {
     seq_report(scheduler, seq,
                (struct report){.kind = REPORT_HELD,
                                .tokens = best == NULL ? 0 : best->tokens,
-                               .elapsed_ns = prefill_ns});
+                               .prefill_ns = prefill_ns});
 }
 
 static bool settle(struct scheduler *scheduler, struct seq *seq) {

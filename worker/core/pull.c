@@ -15,6 +15,7 @@ struct pull {
     bool got;
     bool confirmed;
     bool closed;
+    uint64_t digest;
     uint64_t source_digest;
     int64_t started_ns;
     int64_t deadline_ns;
@@ -123,7 +124,7 @@ bool pull_digested(struct scheduler *scheduler, uint64_t job, uint64_t digest) {
     struct seq *seq = find(scheduler, job);
     if (seq != NULL) {
         seq->pull->digesting = false;
-        seq->pull->report.digest = digest;
+        seq->pull->digest = digest;
     }
     return seq != NULL;
 }
@@ -178,7 +179,7 @@ static bool judge(const struct scheduler *scheduler, struct pull *pull) {
         return true;
     }
     if (pull->got && pull->confirmed && !pull->digesting) {
-        if (pull->report.digest != pull->source_digest) {
+        if (pull->digest != pull->source_digest) {
             error_set(&pull->error, STATUS_DATA_LOSS, "the digest differs from the source's");
         }
         return true;

@@ -44,7 +44,7 @@ static void take_draw(struct scheduler *scheduler, struct seq *seq,
                    .results = result,
                    .result_count = 1,
                    .top_count = seq->run->request.top_count,
-                   .elapsed_ns = seq->emitted ? 0 : scheduler->now_ns - seq->started_ns,
+                   .prefill_ns = seq->emitted ? 0 : scheduler->now_ns - seq->started_ns,
                });
     seq->emitted = true;
     seq->run->request.begun = true;
@@ -82,9 +82,7 @@ static void take_row(struct scheduler *scheduler, const struct step_row *row,
         seq_complete(scheduler, seq);
     } else if (seq->token_count - seq->consumed > SHORT_TAIL_TOKENS) {
         seq_report(scheduler, seq,
-                   (struct report){.kind = REPORT_PROGRESS,
-                                   .tokens = seq->consumed,
-                                   .total_tokens = seq->token_count});
+                   (struct report){.kind = REPORT_PROGRESS, .tokens = seq->consumed});
     }
 }
 

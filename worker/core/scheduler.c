@@ -92,12 +92,11 @@ void scheduler_digested(struct scheduler *scheduler, uint64_t job, uint64_t dige
     }
 }
 
-void scheduler_run(struct scheduler *scheduler, const struct run_request *request, int64_t now_ns) {
+void scheduler_run(struct scheduler *scheduler, const struct run_request *request) {
     struct run *run = run_create(scheduler, request);
     struct seq *first = NULL;
     for (int32_t i = 0; i < request->sequence_count; i++) {
         struct seq *seq = seq_create(run, &request->sequences[i], first);
-        seq->arrived_ns = now_ns;
         TAILQ_INSERT_TAIL(&scheduler->seqs, seq, link);
         if (first != NULL) {
             continue;

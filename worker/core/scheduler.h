@@ -93,10 +93,8 @@ struct scheduler_load {
     int32_t jobs;               // Loans, copies and saves.
     struct tier_size used;      // On the device, evictable cache aside.
     struct tier_size host_used; // Cache included.
-    int32_t snapshots;
     int64_t backlog_tokens;
     int64_t backlog_ns;
-    uint64_t steps;
     int64_t step_age_ns;
     uint64_t pauses;
 };
@@ -118,7 +116,7 @@ bool scheduler_audit(const struct scheduler *scheduler);
 
 // ---- Coordinators' commands. Arguments are copied, and unknown names ignored. ----
 
-void scheduler_run(struct scheduler *scheduler, const struct run_request *request, int64_t now_ns);
+void scheduler_run(struct scheduler *scheduler, const struct run_request *request);
 void scheduler_resume(struct scheduler *scheduler, struct seq_name name, const int32_t *output,
                       int32_t output_count, struct run_source source);
 void scheduler_prefetch(struct scheduler *scheduler, struct seq_name name,

@@ -121,8 +121,6 @@ struct seq {
     int32_t diverges;  // Where its prompt parts from a cached one.
     int32_t wanted_at; // Where a waiting sequence would fork from it.
 
-    int64_t arrived_ns;
-    int64_t admitted_ns;
     int64_t started_ns;
     int64_t served_ns;
 };

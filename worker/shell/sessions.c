@@ -16,7 +16,7 @@ struct attachment {
 static void on_commands(void *context, const ProtobufCMessage *message) {
     struct attachment *attachment = context;
     agent_command(attachment->shell->agent, attachment->session,
-                  (const Deltad__Worker__Commands *)message, clock_now_ns());
+                  (const Deltad__Worker__Commands *)message);
     shell_wake(attachment->shell);
 }
 

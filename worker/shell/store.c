@@ -256,7 +256,7 @@ static void deliver_header(void *job) {
         .keep_ns = chore->command.keep_ns,
         .keep_stamp = chore->command.stamp,
     };
-    agent_restore(chore->shell->agent, chore->command.from, request, clock_now_ns());
+    agent_restore(chore->shell->agent, chore->command.from, request);
     chore_finish(chore);
 }
 
