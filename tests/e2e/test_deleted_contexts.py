@@ -1,11 +1,13 @@
 """A deleted context stays deleted, whoever was away at the time."""
 
 import contextlib
+import subprocess
 
 import pytest
 from attachment import DROP, Attachment, attach
 from cable import Cable
-from client import refused, wait_until
+from client import PATIENCE_S, refused, wait_until
+from web import send
 
 ABORTED = 10
 
@@ -111,6 +113,18 @@ def test_a_worker_refuses_to_finish_one_that_was_deleted_meanwhile(launch):
     assert [list(each.stamps) for each in news["buried"]] == [[5]]
     assert not news["context_kept"]
     keeper.keep("doc", [1, 2, 3], keep_stamp=6)
+
+
+def test_http_and_deltactl_say_that_a_worker_was_away(launch, cable):
+    absent = cable(launch.worker("decode"))
+    absent.cut()
+    server = launch.serve(workers=[absent, launch.worker("decode")])
+    for name in ("a", "b"):
+        server.call("Contexts/Create", name=name, text="a")
+    assert send(server, "DELETE", "/v1/contexts/a") == (200, {"unreached_workers": 1})
+    command = [launch.build / "bin/deltactl", "--server", server.grpc, "context", "delete", "b"]
+    result = subprocess.run(command, capture_output=True, check=True, timeout=PATIENCE_S)
+    assert b"1 of the workers could not be reached" in result.stderr
 
 
 def test_a_deletion_that_no_worker_heard_fails(launch, cable):
