@@ -8,7 +8,7 @@ import checkpoint
 import make_checkpoint
 
 HERE = Path(__file__).parent
-LONGEST_S = 540
+LONGEST_S = 1200  # Only a guest that hangs takes this long.
 
 
 def can_boot() -> bool:

@@ -57,6 +57,8 @@ stop
 chmod a+rw /dev/infiniband/*
 
 echo 0 >/sys/class/infiniband/rxe0/ports/1/hw_counters/lifespan
+# The watch below spins on the other processor, so that it neither waits nor makes these wait.
+taskset --cpu-list --pid 0 $$ >/dev/null
 serve rdma --transport rdma
 packets
 echo "$count" >packets
@@ -74,8 +76,9 @@ echo "$count" >>packets
 goal=$((count + (counts[1] - counts[0]) / 10))
 generate >killed.json &
 client=$!
-renice -n -20 $$ >/dev/null
+taskset --cpu-list --pid 1 $$ >/dev/null
 while ((count < goal)); do
+    kill -0 "$client"
     packets
 done
 kill -KILL "$source"

@@ -4,8 +4,11 @@ import json
 import re
 
 import pytest
+from guest import LONGEST_S
 
 PACKET_BYTES = 4096
+
+pytestmark = pytest.mark.timeout(LONGEST_S + 60)
 
 
 @pytest.fixture(scope="module")
