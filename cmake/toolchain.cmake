@@ -26,9 +26,17 @@ if(DELTAD_CUDA)
   check_language(CUDA)
 endif()
 if(DELTAD_CUDA AND CMAKE_CUDA_COMPILER)
-  set(DELTAD_HAS_CUDA ON)
   set(CMAKE_CUDA_ARCHITECTURES OFF) # CMake 3.25 cannot spell sm_90a.
   enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+    set(DELTAD_HAS_CUDA ON)
+  else()
+    message(WARNING "${CMAKE_CUDA_COMPILER} is CUDA ${CMAKE_CUDA_COMPILER_VERSION}, and the GPU "
+      "back end needs 13, so this build is for the CPU alone. To use a GPU, put CUDA 13's nvcc "
+      "first on the PATH and delete ${PROJECT_BINARY_DIR}.")
+  endif()
+endif()
+if(DELTAD_HAS_CUDA)
   find_package(CUDAToolkit REQUIRED)
   set(CMAKE_CUDA_FLAGS_RELEASE "-O3")
   string(APPEND CMAKE_CUDA_FLAGS " -std=c++20 -gencode=arch=compute_90a,code=sm_90a -Xcompiler=-Wall")
