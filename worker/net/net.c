@@ -1,4 +1,4 @@
-// The calls of net.h, and the progress thread that they hand their work to.
+// The calls of net.h but net_check, and the progress thread that they hand their work to.
 #include "worker/net/net.h"
 
 #include <assert.h>
@@ -130,11 +130,6 @@ static void *progress(void *argument) {
             wait_for_work(net, clock_now_ns() - worked_ns);
         }
     }
-}
-
-enum status net_check(const struct net_config *config, struct error *error) {
-    struct network network = {0};
-    return network_choose(&network, config, error);
 }
 
 enum status net_open(const struct net_config *config, struct net **out, struct error *error) {

@@ -79,8 +79,8 @@ struct net_report {
 
 struct net;
 
-// Fails as net_open would for want of a port, an interface or locked memory. It reads no pools, so
-// it can come before the slow work that makes them.
+// Fails for want of the port or interface that `config` asks for, or of locked memory. It reads no
+// pools, so it can come before the slow work that makes them.
 enum status net_check(const struct net_config *config, struct error *error);
 
 // Registers the pools and starts the progress thread, which sleeps when there is nothing to move.

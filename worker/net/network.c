@@ -30,26 +30,21 @@ static enum status choose_port(struct network *network, const struct net_config 
                          "RDMA port %s is down; check its cable and the subnet manager",
                          port != NULL ? port->name : network->ports[0].name);
     }
+    network->port = port;
+    return STATUS_OK;
+}
+
+static enum status try_locking(const struct verbs_port *port, struct error *error) {
     int failure = verbs_try_register(port, LEAST_LOCKED_BYTES);
     if (failure != 0) {
         return error_set(error, STATUS_FAILED_PRECONDITION,
                          "cannot register %d MiB with %s (%s); " MEMLOCK_REMEDY,
                          LEAST_LOCKED_BYTES >> 20, port->name, strerror(failure));
     }
-    network->port = port;
     return STATUS_OK;
 }
 
-enum status network_choose(struct network *network, const struct net_config *config,
-                           struct error *error) {
-    if (config->transport != NET_TCP) {
-        bool required = config->transport == NET_RDMA || config->interface != NULL;
-        if (choose_port(network, config, &network->port_trouble) != STATUS_OK && required) {
-            *error = network->port_trouble;
-            return error->status;
-        }
-        return STATUS_OK;
-    }
+static enum status check_interface(const struct net_config *config, struct error *error) {
     if (config->interface == NULL) {
         return error_set(error, STATUS_INVALID_ARGUMENT,
                          "--transport tcp needs --transport-interface, naming a trusted network: "
@@ -60,4 +55,31 @@ enum status network_choose(struct network *network, const struct net_config *con
                          config->interface);
     }
     return STATUS_OK;
+}
+
+static bool is_required(const struct net_config *config) {
+    return config->transport != NET_AUTO || config->interface != NULL;
+}
+
+enum status network_choose(struct network *network, const struct net_config *config,
+                           struct error *error) {
+    if (config->transport == NET_TCP) {
+        return check_interface(config, error);
+    }
+    if (is_required(config)) {
+        return choose_port(network, config, error);
+    }
+    if (choose_port(network, config, &network->port_trouble) == STATUS_OK &&
+        try_locking(network->port, &network->port_trouble) != STATUS_OK) {
+        network->port = NULL;
+    }
+    return STATUS_OK;
+}
+
+enum status net_check(const struct net_config *config, struct error *error) {
+    struct network network = {0};
+    if (is_required(config) && network_choose(&network, config, error) != STATUS_OK) {
+        return error->status;
+    }
+    return network.port != NULL ? try_locking(network.port, error) : STATUS_OK;
 }
