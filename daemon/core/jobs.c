@@ -120,7 +120,7 @@ static void withdraw_followers(struct coordinator *core, const struct choice *le
             choice->setbacks = lead->setbacks;
             choice->failed_pulls = lead->failed_pulls;
             choice->lost_workers = lead->lost_workers;
-            choice->lost_group = lead->lost_group;
+            memcpy(choice->lost_groups, lead->lost_groups, sizeof lead->lost_groups);
             clear(core, choice, STAGE_WAITING);
         }
     }

@@ -7,7 +7,6 @@
 #include "daemon/core/state.h"
 
 enum {
-    MOST_LOST_WORKERS = 3, // In a row, with no token between: the request may be what kills them.
     MOST_SETBACKS = 32,
     PREFETCH_TOKENS = 8192,
 };
@@ -205,15 +204,23 @@ static void retry(struct coordinator *core, struct leg *leg, struct error *cause
     choice_withdraw(core, lead);
 }
 
+// The ranks of a group go one after another, and a sequence may be placed on each in turn.
+static bool has_lost(const struct choice *choice, uint64_t group) {
+    for (int32_t i = 0; group != 0 && i < choice->lost_workers; i++) {
+        if (choice->lost_groups[i] == group) {
+            return true;
+        }
+    }
+    return false;
+}
+
 void sequence_lose(struct coordinator *core, struct leg *leg) {
     struct choice *lead = leg->choice->lead;
     bool only_booked =
         leg == leg->choice->runner && lead->stage != STAGE_STARTING && lead->stage != STAGE_RUNNING;
-    // The ranks of a group go one after another, and a sequence may be placed on each in turn.
     uint64_t group = leg->member->view.hello.group;
-    if (!only_booked && (group == 0 || group != lead->lost_group)) {
-        lead->lost_workers++;
-        lead->lost_group = group;
+    if (!only_booked && !has_lost(lead, group)) {
+        lead->lost_groups[lead->lost_workers++] = group; // The last of these ends the job.
     }
     struct error cause;
     error_set(&cause, STATUS_UNAVAILABLE, "worker %s was lost", leg->member->address);

@@ -6,6 +6,10 @@
 #include "common/id_map.h"
 #include "daemon/core/coordinator.h"
 
+enum {
+    MOST_LOST_WORKERS = 3 // In a row, with no token between: the request may be what kills them.
+};
+
 // One sequence on one worker.
 struct leg {
     uint64_t id;
@@ -70,7 +74,7 @@ struct choice {
     int32_t setbacks;
     int32_t failed_pulls; // This and the next count from the last token.
     int32_t lost_workers;
-    uint64_t lost_group; // Of the last of them.
+    uint64_t lost_groups[MOST_LOST_WORKERS]; // Of each of them.
 };
 
 struct job {

@@ -154,8 +154,26 @@ static void scores_come_once_whatever_the_attempts(void **state) {
     EXPECT("w1 run #1; job1 scores 1..3; job1 retried; w2 run #2; job1 scores 4..8");
 }
 
+static void a_group_counts_once_although_another_is_lost_between_its_ranks(void **state) {
+    (void)state;
+    const uint64_t groups[] = {7, 8, 7, 9};
+    for (uint64_t worker = 1; worker <= 4; worker++) {
+        struct member_hello hello = trace_hello(worker, POOL_DECODE);
+        hello.group = groups[worker - 1];
+        struct error error;
+        assert_int_equal(coordinator_join(core, worker, "w", &hello, &error), STATUS_OK);
+        trace_load(worker, (struct member_load){0});
+        if (worker == 1) {
+            trace_submit(1, trace_spec(5));
+        }
+        trace_leave(worker);
+        assert_int_equal(strstr(trace_take(), "given up") != NULL, worker == 4);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        TRACE_TEST(a_group_counts_once_although_another_is_lost_between_its_ranks),
         TRACE_TEST(a_silent_worker_is_left_and_its_late_tokens_are_ignored),
         TRACE_TEST(heartbeats_do_not_save_a_worker_whose_step_hangs),
         TRACE_TEST(our_own_freeze_is_held_against_nobody),
