@@ -55,9 +55,10 @@ __attribute__((constructor)) static void set_ucx_defaults(void) {
 }
 
 #ifdef __SANITIZE_ADDRESS__
-// UCX leaks 100 bytes when it connects by shared memory to a process that has died.
+// UCX leaks 100 bytes when it connects by shared memory to a process that has died, and now and
+// then 144 more as peers come and go. The second's stack ends at UCX's own allocator.
 __attribute__((weak)) const char *__lsan_default_suppressions(void) { // NOLINT: the hook's name
-    return "leak:libuct.so";
+    return "leak:libuct.so\nleak:libucs.so";
 }
 #endif
 
