@@ -251,7 +251,7 @@ CUtensorMap result_map(struct queue *queue, CUtensorMapDataType type, const dens
 } // namespace
 } // namespace broad
 
-bool broad_product(struct queue *queue, const dense_product &p) {
+void broad_product(struct queue *queue, const dense_product &p) {
     using namespace broad;
     constexpr double LEAST_USE = 0.85; // Of the whole waves of tiles.
     constexpr int BAND_TILES = 8;
@@ -262,7 +262,8 @@ bool broad_product(struct queue *queue, const dense_product &p) {
     int waves = CEIL_DIV(tiles_down * tiles_across, clusters);
     double room = double(waves) * clusters * CLUSTER_TOKENS * COLUMNS;
     if (double(p.rows) * p.columns < LEAST_USE * room) {
-        return false;
+        blas_product(queue, p);
+        return;
     }
     broad_args args = {
         .in = operand_map(queue, p.in, p.depth, p.rows, p.in_stride, TILE_TOKENS),
@@ -278,5 +279,4 @@ bool broad_product(struct queue *queue, const dense_product &p) {
     };
     launch(queue, p.float_out ? broad_kernel<float> : broad_kernel<bf16>,
            {clusters * CLUSTER, THREADS, sizeof(shared_memory), CLUSTER}, args);
-    return true;
 }

@@ -3,5 +3,5 @@
 
 #include "kernels/cuda/queue.cuh"
 
-// Returns false, with nothing enqueued, if its tiles would not keep the card busy.
-bool broad_product(struct queue *queue, const dense_product &product);
+// Leaves it to cuBLASLt if the kernel's tiles would not keep the card busy.
+void broad_product(struct queue *queue, const dense_product &product);

@@ -1,5 +1,5 @@
 // Embedding and dense products. A few tokens go to the skinny kernels; more are normed or gated
-// into scratch memory, a block a token, and multiplied by the slim or broad kernel, or cuBLASLt.
+// into scratch memory, a block a token, and multiplied by the slim or the broad product.
 #include "kernels/cuda/broad.cuh"
 #include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/ops.cuh"
@@ -57,8 +57,8 @@ void cuda_project(struct queue *queue, const struct project_args *args) {
                              .weight = args->weight,
                              .out = args->out,
                              .float_out = args->float_out};
-    if (!slim_product(queue, product) && !broad_product(queue, product)) {
-        blas_product(queue, product);
+    if (!slim_product(queue, product)) {
+        broad_product(queue, product);
     }
 }
 
@@ -103,9 +103,7 @@ void cuda_accumulate(struct queue *queue, const struct accumulate_args *args) {
                              .out = plain.residual,
                              .float_out = true,
                              .add = true};
-    if (!broad_product(queue, product)) {
-        blas_product(queue, product);
-    }
+    broad_product(queue, product);
 }
 
 size_t cuda_linear_scratch_bytes(const struct op_limits *limits) {

@@ -81,9 +81,7 @@ static void attend_slab(struct queue *queue, const mla_args &args, const expande
     dense_product product = {slab.lines,   args.heads * MLA_EXPANDED_DIM, MLA_LATENT_DIM,
                              work.latents, args.weights.expand,           work.expanded};
     product.in_stride = MLA_CACHE_DIM;
-    if (!broad_product(queue, product)) {
-        blas_product(queue, product);
-    }
+    broad_product(queue, product);
     mla_flash(queue, args, work, slab);
     slab = {};
 }
