@@ -53,6 +53,10 @@ static void copy_now(const struct peer *peer, void *to, const void *from, size_t
     require(peer->device->wait(peer->queue, &error), &error);
 }
 
+static void count_renewal(void *peer) {
+    ((struct peer *)peer)->renewals++;
+}
+
 void peer_open(struct peer *peer, const struct peer_config *config, uint64_t seed) {
     struct error error;
     log_configure(seed == SOURCE_SEED ? "source" : "receiver", LOG_WARNING, LOG_TEXT);
@@ -64,8 +68,11 @@ void peer_open(struct peer *peer, const struct peer_config *config, uint64_t see
         .interface = config->transport == NET_TCP ? "lo" : NULL,
         .always_stage = config->always_stage,
         .stall_ns = config->stall_ns,
+        .on_renewed = count_renewal,
+        .context = peer,
         .pool_count = PEER_POOLS,
     };
+    peer->renewals = 0;
     uint8_t *block = alloc_array(BLOCK_BYTES, 1);
     for (int32_t pool = 0; pool < PEER_POOLS; pool++) {
         uint64_t bytes = config->pool_bytes[pool];
@@ -139,19 +146,18 @@ static void serve_offer(const struct peer *peer) {
     free(ranges);
 }
 
-// Answers once the first pull has landed, when the link is up and the rest are in flight.
+// Answers once the first pull has ended. If it landed, the link is up and the rest are in flight.
 static void serve_pull(const struct peer *peer) {
     static struct outcome outcomes[REPEATED_PULLS];
     size_t bytes;
     struct net_piece *piece = receive_message(STDIN_FILENO, &bytes);
     uint8_t *offer = receive_message(STDIN_FILENO, &bytes);
-    for (uint64_t i = 0; i < REPEATED_PULLS; i++) {
+    outcome_start(&outcomes[0], peer, 0, offer, bytes, piece, 1);
+    enum status status = outcome_wait(&outcomes[0]);
+    for (uint64_t i = 1; i < REPEATED_PULLS && status == STATUS_OK; i++) {
         outcome_start(&outcomes[i], peer, i, offer, bytes, piece, 1);
-        if (i == 0) {
-            require(outcome_wait(&outcomes[i]), &outcomes[i].result.error);
-        }
     }
-    send_message(STDIN_FILENO, NULL, 0);
+    send_message(STDIN_FILENO, &status, sizeof(status));
     free(offer);
     free(piece);
 }
@@ -203,15 +209,17 @@ uint8_t *source_offer(const struct source *source, const struct net_range *range
     return offer;
 }
 
-void source_start_pulling(const struct source *source, const uint8_t *offer, size_t offer_bytes,
-                          struct net_range range) {
+enum status source_start_pulling(const struct source *source, const uint8_t *offer,
+                                 size_t offer_bytes, struct net_range range) {
     send_message(source->socket, &(enum request){REQUEST_PULL}, sizeof(enum request));
     send_message(source->socket, &(struct net_piece){0, range}, sizeof(struct net_piece));
     send_message(source->socket, offer, offer_bytes);
     size_t bytes;
-    void *answer = receive_message(source->socket, &bytes);
+    enum status *answer = receive_message(source->socket, &bytes);
     assert(answer != NULL);
+    enum status status = *answer;
     free(answer);
+    return status;
 }
 
 void source_freeze(const struct source *source) {

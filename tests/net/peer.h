@@ -26,6 +26,7 @@ struct peer {
     struct queue *queue;
     struct net_config config;
     struct net *net;
+    atomic_int renewals;
 };
 
 struct source {
@@ -50,9 +51,10 @@ void source_main(int argc, char **argv);
 struct source source_start(const struct peer_config *config);
 uint8_t *source_offer(const struct source *source, const struct net_range *ranges,
                       size_t range_count, size_t *offer_bytes);
-// Turns the tables: it pulls all of `range` from the offer many times over, and does not wait.
-void source_start_pulling(const struct source *source, const uint8_t *offer, size_t offer_bytes,
-                          struct net_range range);
+// Turns the tables: it pulls all of `range` from the offer many times over.
+// Returns how the first pull ended.
+enum status source_start_pulling(const struct source *source, const uint8_t *offer,
+                                 size_t offer_bytes, struct net_range range);
 void source_freeze(const struct source *source);
 void source_kill(struct source *source);
 // Returns whether it closed its net and exited cleanly. True after source_kill.

@@ -75,6 +75,7 @@ static struct pair *open_pair(int64_t stall_ns) {
 
 static void close_pair(struct pair *pair) {
     assert_true(source_stop(&pair->source));
+    assert_true(route.transport == NET_AUTO || pair->receiver.renewals == 0);
     peer_close(&pair->receiver);
     free(pair->offer);
     free(pair);
@@ -251,23 +252,34 @@ static void expect_idle(void) {
     fail_msg("the progress thread does not sleep");
 }
 
+// A pull may fail only if the address that it was given has been replaced.
+static void turn_the_tables(struct pair *pair) {
+    size_t bytes;
+    uint8_t *own = net_offer(pair->receiver.net, &all_pages, 1, &bytes);
+    while (source_start_pulling(&pair->source, own, bytes, all_pages) != STATUS_OK) {
+        uint8_t *failed = own;
+        size_t failed_bytes = bytes;
+        own = net_offer(pair->receiver.net, &all_pages, 1, &bytes);
+        assert_memory_not_equal(own, failed, MIN(bytes, failed_bytes));
+        free(failed);
+    }
+    free(own);
+}
+
 // Where they stage, each of these readers goes with chunks on loan.
 static void readers_that_freeze_and_die_leave_a_source_idle_and_serving(void **state) {
     (void)state;
-    struct pair *pair = open_pair(PATIENT_NS);
+    struct pair *pair = open_pair(IMPATIENT_NS);
     pair->source_config.stall_ns = IMPATIENT_NS;
-    size_t bytes;
-    uint8_t *own = net_offer(pair->receiver.net, &all_pages, 1, &bytes);
     expect_pulled(pair, (struct net_range){1, 0, PAGE_BYTES});
     for (int i = 0; i < (route.source_stages ? 6 : 2); i++) {
-        source_start_pulling(&pair->source, own, bytes, all_pages);
+        turn_the_tables(pair);
         source_freeze(&pair->source);
         expect_idle();
         source_kill(&pair->source);
         pair->source = source_start(&pair->source_config);
     }
     expect_idle();
-    free(own);
     close_pair(pair);
 }
 
@@ -285,10 +297,7 @@ static int count_shared_mappings(void) {
 
 // It dies with all that we can send it unread: answers to its gets, and gets of our own.
 static void kill_a_busy_peer(struct pair *pair) {
-    size_t bytes;
-    uint8_t *own = net_offer(pair->receiver.net, &all_pages, 1, &bytes);
-    source_start_pulling(&pair->source, own, bytes, all_pages);
-    free(own);
+    turn_the_tables(pair);
     source_freeze(&pair->source);
     struct net_piece pieces[SCATTERED_PIECES];
     for (uint64_t i = 0; i < COUNT_OF(pieces); i++) {

@@ -42,6 +42,7 @@ __attribute__((constructor)) static void set_ucx_defaults(void) {
         {"UCX_MM_ERROR_HANDLING", "y"},          // Or peer error mode turns shared memory off.
         {"UCX_MM_FIFO_SIZE", "256"},             // The default from 1.16 on. See link.c.
         {"UCX_MM_FIFO_RELEASE_FACTOR", "0.125"}, // Or up to half of it may be read but not free.
+        {"UCX_ADAPTIVE_PROGRESS", "n"},          // Or a blocked queue goes unseen with no links.
         {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on"}, // Or gets within a GPU run at under 1 GB/s.
         {"UCX_KEEPALIVE_INTERVAL", "1s"},        // A dead peer's GPU memory is held until we know.
         {"UCX_RCACHE_ENABLE", "n"},              // All is registered once, so hook no allocator.
@@ -142,20 +143,37 @@ static ucs_status_t open_context(struct fabric *fabric) {
     return status;
 }
 
-static ucs_status_t open_worker(struct fabric *fabric) {
+static void close_worker(struct fabric *fabric) {
+    if (fabric->address != NULL) {
+        ucp_worker_release_address(fabric->worker, fabric->address);
+    }
+    if (fabric->worker != NULL) {
+        ucp_worker_destroy(fabric->worker);
+    }
+}
+
+ucs_status_t fabric_renew(struct fabric *fabric) {
     ucp_worker_params_t parameters = {
         .field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
         .thread_mode = UCS_THREAD_MODE_SERIALIZED,
     };
-    ucs_status_t status = ucp_worker_create(fabric->context, &parameters, &fabric->worker);
+    ucp_worker_h worker;
+    ucs_status_t status = ucp_worker_create(fabric->context, &parameters, &worker);
     if (status != UCS_OK) {
         return status;
     }
     ucp_worker_attr_t attributes = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
-    status = ucp_worker_query(fabric->worker, &attributes);
+    status = ucp_worker_query(worker, &attributes);
+    if (status != UCS_OK) {
+        ucp_worker_destroy(worker);
+        return status;
+    }
+    close_worker(fabric);
+    fabric->worker = worker;
     fabric->address = attributes.address;
     fabric->self.address = (struct blob){attributes.address, attributes.address_length};
-    return status;
+    fabric->self.id++;
+    return UCS_OK;
 }
 
 // Whether UCX registers GPU memory with the port, by nvidia-peermem or by dma-buf. It tells only
@@ -242,7 +260,7 @@ enum status fabric_open(struct fabric *fabric, const struct net_config *config,
     }
     ucs_status_t status = open_context(fabric);
     if (status == UCS_OK) {
-        status = open_worker(fabric);
+        status = fabric_renew(fabric);
     }
     if (status != UCS_OK) {
         return error_set(error, STATUS_FAILED_PRECONDITION, "cannot start UCX: %s",
@@ -253,12 +271,7 @@ enum status fabric_open(struct fabric *fabric, const struct net_config *config,
 }
 
 void fabric_close(struct fabric *fabric) {
-    if (fabric->address != NULL) {
-        ucp_worker_release_address(fabric->worker, fabric->address);
-    }
-    if (fabric->worker != NULL) {
-        ucp_worker_destroy(fabric->worker);
-    }
+    close_worker(fabric);
     for (size_t i = 0; i < COUNT_OF(fabric->regions); i++) {
         if (fabric->regions[i].key != NULL) {
             ucp_rkey_buffer_release(fabric->regions[i].key);

@@ -46,6 +46,10 @@ enum status fabric_open(struct fabric *fabric, const struct net_config *config,
                         struct error *error);
 void fabric_close(struct fabric *fabric);
 
+// Makes a new UCX worker, which peers take for another source with the same memory. The old one's
+// endpoints and handlers go with it. A failure changes nothing.
+ucs_status_t fabric_renew(struct fabric *fabric);
+
 ucs_status_t fabric_connect(struct fabric *fabric, const ucp_ep_params_t *parameters,
                             ucp_ep_h *endpoint);
 

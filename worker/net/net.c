@@ -19,6 +19,10 @@
 #define DEFAULT_STALL_NS (10 * NS_PER_S)
 #define SPIN_NS (200 * NS_PER_US) // After work, more is likely to follow.
 #define LONGEST_NAP_NS (20 * NS_PER_MS)
+#define LULL_NS (100 * NS_PER_MS)
+
+// Only the first peer to write after we arm wakes us, and it may die before it does.
+static const struct timespec LONGEST_SLEEP = {.tv_nsec = 500 * NS_PER_MS};
 
 enum {
     PROMPT_RETRIES = 4 // A refusal to arm usually means that an event has just come.
@@ -42,14 +46,15 @@ struct net {
     struct net_report report;
     pthread_t thread;
 
-    pthread_mutex_t lock;
+    pthread_mutex_t lock; // Also held to replace the fabric's worker and identity.
     struct command_list commands;
 
     // The progress thread's own.
     struct stage stage;
     struct receiver receiver;
     int event_fd;
-    int64_t refusals; // To arm, since the last sleep or work.
+    int64_t refusals;   // To arm, since the last sleep or work.
+    int64_t blocked_ns; // Spent in naps after refusals, since the last sleep.
     bool stopping;
 };
 
@@ -97,13 +102,65 @@ static void wait_for_work(struct net *net, int64_t quiet_ns) {
     struct timespec nap = {.tv_nsec = MIN(quiet_ns / 4, LONGEST_NAP_NS)};
     if (ucp_worker_arm(net->fabric.worker) != UCS_OK) {
         if (++net->refusals > PROMPT_RETRIES) {
+            int64_t start_ns = clock_now_ns();
             nanosleep(&nap, NULL);
+            net->blocked_ns += clock_now_ns() - start_ns;
         }
         return;
     }
     net->refusals = 0;
+    net->blocked_ns = 0;
     struct pollfd event = {.fd = net->event_fd, .events = POLLIN};
-    ppoll(&event, 1, receiver_is_busy(&net->receiver) ? &nap : NULL, NULL);
+    ppoll(&event, 1, receiver_is_busy(&net->receiver) ? &nap : &LONGEST_SLEEP, NULL);
+}
+
+static void adopt_worker(struct net *net) {
+    ucs_status_t status = ucp_worker_get_efd(net->fabric.worker, &net->event_fd);
+    assert(status == UCS_OK);
+    stage_serve(&net->stage, &net->fabric);
+    receiver_init(&net->receiver, &net->fabric);
+}
+
+static bool advance(struct net *net) {
+    bool worked = ucp_worker_progress(net->fabric.worker) > 0;
+    return receiver_advance(&net->receiver) || worked;
+}
+
+static void end_links(struct net *net, const struct error *cause) {
+    receiver_fail(&net->receiver, cause);
+    int64_t start_ns = clock_now_ns();
+    while (receiver_is_busy(&net->receiver)) {
+        if (!advance(net)) {
+            wait_for_work(net, clock_now_ns() - start_ns);
+        }
+    }
+}
+
+// All peers on a host write into one queue of ours. One that dies between taking a place in it and
+// filling that place blocks the rest for good, and the only sign is that UCX will not arm. A dead
+// peer's full queue gives the same sign, and has the same cure. The wait spares a peer that only
+// paused, and ends before a blocked pull is tried again; the lull spares transfers that still move.
+static bool needs_renewal(const struct net *net, int64_t quiet_ns) {
+    return net->blocked_ns > net->fabric.config.stall_ns / 2 && quiet_ns > LULL_NS;
+}
+
+static void renew(struct net *net) {
+    struct error cause;
+    error_set(&cause, STATUS_DEADLINE_EXCEEDED, "UCX's queue is blocked by a dead or frozen peer");
+    log_warning("%s; taking a new address", cause.message);
+    end_links(net, &cause);
+    net->blocked_ns = 0;
+    pthread_mutex_lock(&net->lock);
+    ucs_status_t status = fabric_renew(&net->fabric);
+    pthread_mutex_unlock(&net->lock);
+    if (status != UCS_OK) {
+        log_error("cannot restart UCX: %s", ucs_status_string(status));
+        return;
+    }
+    adopt_worker(net);
+    if (net->fabric.config.on_renewed != NULL) {
+        net->fabric.config.on_renewed(net->fabric.config.context);
+    }
 }
 
 static void *progress(void *argument) {
@@ -114,22 +171,21 @@ static void *progress(void *argument) {
     }
 
     int64_t worked_ns = 0;
-    for (;;) {
-        bool worked = run_commands(net);
-        if (net->stopping) {
-            receiver_stop(&net->receiver);
-        }
-        worked |= ucp_worker_progress(net->fabric.worker) > 0;
-        worked |= receiver_advance(&net->receiver);
-        if (worked) {
+    while (!net->stopping) {
+        bool commanded = run_commands(net);
+        if (advance(net) || commanded) {
             worked_ns = clock_now_ns();
             net->refusals = 0;
-        } else if (net->stopping && !receiver_is_busy(&net->receiver)) {
-            return NULL;
+        } else if (needs_renewal(net, clock_now_ns() - worked_ns)) {
+            renew(net);
         } else {
             wait_for_work(net, clock_now_ns() - worked_ns);
         }
     }
+    struct error cause;
+    error_set(&cause, STATUS_CANCELLED, "the worker is stopping");
+    end_links(net, &cause);
+    return NULL;
 }
 
 enum status net_open(const struct net_config *config, struct net **out, struct error *error) {
@@ -148,10 +204,7 @@ enum status net_open(const struct net_config *config, struct net **out, struct e
         log_write(finding->is_problem ? LOG_WARNING : LOG_DEBUG, "%s", finding->text);
     }
 
-    ucs_status_t status = ucp_worker_get_efd(net->fabric.worker, &net->event_fd);
-    assert(status == UCS_OK);
-    stage_serve(&net->stage, &net->fabric);
-    receiver_init(&net->receiver, &net->fabric);
+    adopt_worker(net);
     STAILQ_INIT(&net->commands);
     pthread_mutex_init(&net->lock, NULL);
     net->thread = thread_start("net", progress, net);
@@ -171,9 +224,12 @@ const struct net_report *net_report(const struct net *net) {
     return &net->report;
 }
 
-uint8_t *net_offer(const struct net *net, const struct net_range *ranges, size_t range_count,
+uint8_t *net_offer(struct net *net, const struct net_range *ranges, size_t range_count,
                    size_t *offer_bytes) {
-    return offer_encode(&net->fabric.self, ranges, range_count, offer_bytes);
+    pthread_mutex_lock(&net->lock);
+    uint8_t *offer = offer_encode(&net->fabric.self, ranges, range_count, offer_bytes);
+    pthread_mutex_unlock(&net->lock);
+    return offer;
 }
 
 uint8_t *net_offer_for(const uint8_t *offer, size_t bytes, const struct net_range *ranges,

@@ -38,6 +38,10 @@ struct net_config {
     bool always_stage; // Go through pinned host memory even where a direct get would work.
     bool tagged;       // UCX also carries tagged messages, for the exchanges of a group.
     int64_t stall_ns;  // A pull fails when its peer delivers nothing for this long. 0 means 10 s.
+    // Optional. Runs on the net's thread when it has had to take a new address, after which pulls
+    // from its earlier offers may fail.
+    void (*on_renewed)(void *context);
+    void *context;
     int32_t pool_count;
     struct net_pool pools[NET_MAX_POOLS];
 };
@@ -95,7 +99,7 @@ const struct net_report *net_report(const struct net *net);
 // Describes `ranges` of this worker's pools for a receiver, in a few KiB plus 24 bytes for each run
 // of adjacent ranges. Release it with free(). It holds nothing, so there is nothing to withdraw.
 // It carries the keys to the pools: give it only to a trusted peer.
-uint8_t *net_offer(const struct net *net, const struct net_range *ranges, size_t range_count,
+uint8_t *net_offer(struct net *net, const struct net_range *ranges, size_t range_count,
                    size_t *offer_bytes);
 
 // The same for another worker's pools, given any offer that it made. NULL if that is malformed.

@@ -111,11 +111,11 @@ void receiver_cancel(struct receiver *receiver, uint64_t pull_id) {
     }
 }
 
-void receiver_stop(struct receiver *receiver) {
+void receiver_fail(struct receiver *receiver, const struct error *cause) {
     struct source *source;
     LIST_FOREACH(source, &receiver->sources, others) {
         if (!has_failed(source)) {
-            error_set(&source->link.error, STATUS_CANCELLED, "the worker is stopping");
+            source->link.error = *cause;
         }
     }
 }

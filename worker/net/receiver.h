@@ -19,7 +19,7 @@ void receiver_add(struct receiver *receiver, struct pull *pull);
 void receiver_cancel(struct receiver *receiver, uint64_t pull_id);
 
 // Fails every link, so that receiver_advance ends all pulls.
-void receiver_stop(struct receiver *receiver);
+void receiver_fail(struct receiver *receiver, const struct error *cause);
 
 // Does all that can be done without waiting. Returns whether any read started or ended.
 bool receiver_advance(struct receiver *receiver);

@@ -92,7 +92,7 @@ static ucs_status_t on_return(void *context, const void *header, size_t header_b
 }
 
 void stage_serve(struct stage *stage, struct fabric *fabric) {
-    *stage = (struct stage){.fabric = fabric};
+    stage->fabric = fabric;
     fabric_listen(fabric, STAGE_ASK, on_ask, stage);
     fabric_listen(fabric, STAGE_RETURN, on_return, stage);
 }

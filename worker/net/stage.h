@@ -46,6 +46,7 @@ struct stage {
     } loans[OUTBOUND_CHUNKS];
 };
 
+// `stage` starts zeroed. Loans outlast a second call, which a renewed fabric needs.
 void stage_serve(struct stage *stage, struct fabric *fabric);
 
 // Copies a message of exactly `bytes` out of a handler's arguments.

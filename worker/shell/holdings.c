@@ -11,6 +11,12 @@ struct arrival {
     struct outcome outcome;
 };
 
+void holdings_replace(struct shell *shell, int32_t rank, ProtobufCBinaryData blank) {
+    ProtobufCBinaryData *kept = &shell->blank_offers[relay_stage(rank, shell->engine.stage_count)];
+    free(kept->data);
+    *kept = (ProtobufCBinaryData){blank.len, alloc_copy(blank.data, blank.len, 1)};
+}
+
 static void gather_offers(struct shell *shell, ProtobufCBinaryData own) {
     int32_t stages = shell->engine.stage_count;
     size_t sizes[LIMIT_GROUP_RANKS];
@@ -23,9 +29,8 @@ static void gather_offers(struct shell *shell, ProtobufCBinaryData own) {
     uint8_t *all = alloc_array(stages, most);
     group_gather(shell->group, padded, most, all);
     for (int32_t rank = 0; rank < stages; rank++) {
-        size_t bytes = MIN(sizes[rank], most);
-        shell->blank_offers[relay_stage(rank, stages)] =
-            (ProtobufCBinaryData){bytes, alloc_copy(all + rank * most, bytes, 1)};
+        holdings_replace(shell, rank,
+                         (ProtobufCBinaryData){MIN(sizes[rank], most), all + rank * most});
     }
     free(all);
     free(padded);
@@ -35,11 +40,30 @@ void holdings_open(struct shell *shell) {
     ProtobufCBinaryData own = {0};
     own.data = net_offer(shell->net, NULL, 0, &own.len);
     if (shell->engine.stage_count == 1) {
-        shell->blank_offers[0] = own;
+        holdings_replace(shell, 0, own);
     } else {
         gather_offers(shell, own);
-        free(own.data);
     }
+    free(own.data);
+}
+
+static void publish_offer(void *argument) {
+    struct shell *shell = argument;
+    if (shell->stopping) {
+        return;
+    }
+    ProtobufCBinaryData own = {0};
+    own.data = net_offer(shell->net, NULL, 0, &own.len);
+    if (shell->engine.follows) {
+        pipeline_offer(shell, own);
+    } else {
+        holdings_replace(shell, 0, own);
+    }
+    free(own.data);
+}
+
+void holdings_renew(void *shell) {
+    mailbox_post(((struct shell *)shell)->mailbox, publish_offer, shell);
 }
 
 void holdings_close(struct shell *shell) {

@@ -84,6 +84,12 @@ void pipeline_answer(struct shell *shell, uint64_t job, const struct outcome *ou
     send_errand(shell, 0, &errand);
 }
 
+void pipeline_offer(struct shell *shell, ProtobufCBinaryData blank) {
+    errand_message errand = errand_of(KIND(OFFER), 0);
+    errand.offer = blank;
+    send_errand(shell, 0, &errand);
+}
+
 void pipeline_tell(void *context, const struct note *note) {
     errand_message errand = errand_of(KIND(DRAIN), 0);
     errand.drain = note->kind;
@@ -161,6 +167,9 @@ bool pipeline_hear(struct shell *shell, int32_t from, const void *data, size_t b
                 lockstep_hear(shell->lockstep, from, &(struct note){.kind = errand->drain});
     } else if (shell->engine.follows) {
         valid = from == 0 && obey(shell, errand);
+    } else if (errand->kind_case == KIND(OFFER)) {
+        holdings_replace(shell, from, errand->offer);
+        valid = true;
     } else {
         valid = errand->kind_case == KIND(OUTCOME) && hear_outcome(shell, from, errand);
     }

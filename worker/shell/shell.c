@@ -142,6 +142,8 @@ static enum status open_net(struct shell *shell, struct error *error) {
     const struct arena *arena = &shell->engine.arenas[TIER_DEVICE];
     struct net_config config = shell->engine.net;
     config.pools[config.pool_count++] = (struct net_pool){arena->memory, arena->bytes};
+    config.on_renewed = holdings_renew;
+    config.context = shell;
     return net_open(&config, &shell->net, error);
 }
 

@@ -112,6 +112,7 @@ int32_t pipeline_share(struct shell *shell, const struct action *action,
 void pipeline_cancel(struct shell *shell, uint64_t job);
 void pipeline_meet(struct shell *shell, const Deltad__Worker__Manifest *manifest);
 void pipeline_answer(struct shell *shell, uint64_t job, const struct outcome *outcome);
+void pipeline_offer(struct shell *shell, ProtobufCBinaryData blank);
 void pipeline_tell(void *context, const struct note *note);
 // False if no stage could have sent it.
 bool pipeline_hear(struct shell *shell, int32_t from, const void *data, size_t bytes);
@@ -120,6 +121,9 @@ bool pipeline_hear(struct shell *shell, int32_t from, const void *data, size_t b
 
 void holdings_open(struct shell *shell); // Together with the other stages.
 void holdings_close(struct shell *shell);
+// For the net's thread, when this worker's address has changed.
+void holdings_renew(void *shell);
+void holdings_replace(struct shell *shell, int32_t rank, ProtobufCBinaryData blank);
 void holdings_offer(const struct shell *shell, struct rpc_call *call, const struct place *place);
 bool holdings_are_whole(const struct shell *shell, const Deltad__Worker__Manifest *manifest);
 void holdings_prepare(struct shell *shell, const Deltad__Worker__Manifest *manifest);
