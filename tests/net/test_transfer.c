@@ -362,7 +362,9 @@ static void a_link_may_cross_one_that_was_given_up(void **state) {
     uint8_t *own = net_offer(pair->receiver.net, &all_pages, 1, &bytes);
     struct outcome unanswered;
     outcome_start(&unanswered, &other, 0, own, bytes, &piece, 1);
-    assert_int_equal(outcome_wait(&unanswered), STATUS_DEADLINE_EXCEEDED);
+    bool needs_no_answer = route.transport == NET_RDMA && !route.source_stages;
+    assert_int_equal(outcome_wait(&unanswered),
+                     needs_no_answer ? STATUS_OK : STATUS_DEADLINE_EXCEEDED);
     free(own);
 
     free(pair->offer);
