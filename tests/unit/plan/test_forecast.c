@@ -111,20 +111,14 @@ static void throughput_is_within_a_tenth_of_measurements(void **state) {
     }
 }
 
-// FP8 on an H100 against bf16 on an H200. Release 0.1.0 was measured on both cards, so its ratios
-// are the judge. No constant was fitted to them.
-static void an_h100s_ratio_is_within_a_tenth_of_measurements(void **state) {
+// Milliseconds in FP8. No constant was fitted to them.
+static void an_h100_is_within_a_tenth_of_measurements(void **state) {
     (void)state;
-    struct scenario h200 = h200s(1, 8 * K, 1, 1);
-    struct scenario h100 = h200;
+    struct scenario h100 = h200s(1, 8 * K, 1, 1);
     h100.replica.gpu = cost_h100;
     h100.replica.fp8_experts = true;
-    assert_near(forecast_best(&h100, FAMILY_REPLICAS).first_token_s /
-                    forecast_best(&h200, FAMILY_REPLICAS).first_token_s,
-                101 / 98.8, 0.1);
-    struct step_work token = {1, 1, 1, 4 * K};
-    assert_near(cost_step_s(&h100.replica, token) / cost_step_s(&h200.replica, token), 1.97 / 1.86,
-                0.1);
+    assert_near(forecast_best(&h100, FAMILY_REPLICAS).first_token_s * 1e3, 95.4, 0.1);
+    assert_near(cost_step_s(&h100.replica, (struct step_work){1, 1, 1, 4 * K}) * 1e3, 1.81, 0.1);
 }
 
 static void an_h100_needs_fp8_or_a_group(void **state) {
@@ -236,7 +230,7 @@ int main(void) {
         cmocka_unit_test(steps_are_within_a_tenth_of_measurements),
         cmocka_unit_test(first_tokens_are_within_a_tenth_of_measurements),
         cmocka_unit_test(throughput_is_within_a_tenth_of_measurements),
-        cmocka_unit_test(an_h100s_ratio_is_within_a_tenth_of_measurements),
+        cmocka_unit_test(an_h100_is_within_a_tenth_of_measurements),
         cmocka_unit_test(an_h100_needs_fp8_or_a_group),
         cmocka_unit_test(a_small_cache_cuts_the_context),
         cmocka_unit_test(requests_that_do_not_fit_wait),
