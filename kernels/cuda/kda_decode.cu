@@ -7,6 +7,7 @@
 // A large batch is bound by memory. A block keeps one head's weights and takes it through many
 // rows, while the copy engine brings the next rows' states into shared memory. Multiprocessors get
 // unequal shares of the memory, so after its first three rows a block draws its head's tickets.
+// A short stream of rows is fastest with two states on their way, and a long one with just one.
 #include "kernels/cuda/kda_step.cuh"
 #include "kernels/cuda/mail.cuh"
 
@@ -16,6 +17,7 @@ namespace {
 constexpr int SPREAD = 4; // Blocks to a head.
 constexpr int SPREAD_BLOCKS_PER_SM = 2;
 constexpr int STAGES = 2;
+constexpr int LONG_STREAM_ROWS = 32; // For each block.
 
 // A block's, with a line of the cache to itself.
 struct alignas(128) inbox {
@@ -162,6 +164,7 @@ __global__ void __launch_bounds__(STEP_THREADS, 1)
     wait_for_prior_kernels();
     step_inputs in = {};
     rows.load_inputs(current, step, in);
+    bool long_stream = args.batch.decode_rows >= LONG_STREAM_ROWS * gridDim.y;
     int ticket = int(blockIdx.y) - int(gridDim.y); // As if drawn for the third row.
     for (int turn = 0; current.first_token < args.batch.decode_rows; turn++) {
         if (threadIdx.x == STEP_THREADS - 1) {
@@ -180,6 +183,9 @@ __global__ void __launch_bounds__(STEP_THREADS, 1)
         __syncthreads();
         float overlap = step.read();
         __syncthreads();
+        if (threadIdx.x == WARP && long_stream && turn > 0) {
+            rows.fetch_state(turn + 1, next);
+        }
         if (current.count > 0) {
             float4 change = step.change();
             step.write(change, step.own_part(slot_matrix(args, current.slot_out, step.head)));
@@ -189,7 +195,8 @@ __global__ void __launch_bounds__(STEP_THREADS, 1)
                 step.store_output(head_out(args, current.first_token, step.head), out, squares);
             }
         }
-        if (threadIdx.x == WARP) { // After the stores, which would otherwise wait behind it.
+        // After the stores, which would otherwise wait behind it.
+        if (threadIdx.x == WARP && !long_stream) {
             rows.fetch_state(turn + STAGES, later);
         }
         current = next;

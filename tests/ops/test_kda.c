@@ -76,19 +76,25 @@ static void small_decode(void **state) {
     kda_trial_check_and_close(&trial);
 }
 
+static void check_decode_batch(void **state, int32_t count) {
+    struct kda_trial trial = open_trial(state, 32, 2 * count, count + 1);
+    struct row rows[MAX_BATCH_ROWS];
+    for (int32_t i = 0; i < count; i++) {
+        rows[i] = row_of(i == 1 ? 0 : 1, i == 9 ? NO_SLOT : i, i == 2 ? count : i);
+    }
+    kda_trial_step(&trial, rows, count, count);
+    kda_trial_step(&trial, rows, count, count);
+    kda_trial_check_and_close(&trial);
+}
+
 // Enough rows that blocks draw tickets, which the second step must find cleared.
 static void small_decode_batch(void **state) {
-    enum {
-        ROWS = 19
-    };
-    struct kda_trial trial = open_trial(state, 32, 2 * ROWS, ROWS + 1);
-    struct row rows[ROWS];
-    for (int32_t i = 0; i < ROWS; i++) {
-        rows[i] = row_of(i == 1 ? 0 : 1, i == 9 ? NO_SLOT : i, i == 2 ? ROWS : i);
-    }
-    kda_trial_step(&trial, rows, ROWS, ROWS);
-    kda_trial_step(&trial, rows, ROWS, ROWS);
-    kda_trial_check_and_close(&trial);
+    check_decode_batch(state, 19);
+}
+
+// Enough rows that blocks fetch only one state ahead.
+static void large_decode_batch(void **state) {
+    check_decode_batch(state, 161);
 }
 
 // More groups than the GPU's ring holds, and every kind of row.
@@ -366,6 +372,7 @@ int main(int argc, char **argv) {
         ON_BOTH(small_decode),
         ON_BOTH(small_decode_batch),
         ON_BOTH(small_mixed_batch),
+        ON_CUDA(large_decode_batch),
         ON_BOTH(mixed_log_decays),
         ON_BOTH(repeated_key),
         ON_BOTH(repeated_key_for_several_chunks),
