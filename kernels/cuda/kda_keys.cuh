@@ -31,7 +31,8 @@ struct key_team : team {
         }
     }
 
-    DEVICE_INLINE void fill(const group &group, scaled_softplus floors, tile &out) {
+    DEVICE_INLINE void fill(const group &group, scaled_softplus floors, const ring &ring) {
+        tile &out = ring.slot(group.index)[warp];
         unsigned own = lane % TILE;
         lines betas(args, group, beta_column(args, head));
         bf16 beta_logit = __ldcg(betas.at(TILE * warp + own));
@@ -40,7 +41,8 @@ struct key_team : team {
         low_rank_tile operand;
         low_rank.reorder_and_halve(operand);
         tile_products products =
-            stager{shared.weights, floors, staged, out, tokens, lane}.stage(operand);
+            stager{shared.weights, floors, staged, ring, group.index, out, tokens, lane}.stage(
+                operand);
         float beta = int(own) < tokens ? sigmoid(unpack_bf16(beta_logit).x) : 0;
         tile_solver{staged, shared.solvers[block_warp], out, lane}.solve(products, beta);
     }
@@ -55,10 +57,12 @@ DEVICE_INLINE void run_key_teams(const kda_args &args, const CUtensorMap &projec
     float log_rate = __ldg(&args.weights.a_log[head]);
     group next(args.batch);
     next.advance(args.batch, team.number * KEY_BLOCKS + block);
+    if (team.number > 0) {
+        shared.weights.fetch(args, head);
+    }
     team.fetch(next);
-    shared.weights.fetch(args, head);
     scaled_softplus floors = {expf(log_rate) / FLOOR_BITS};
-    wait_for_weights();
+    __syncthreads();
     // Unsigned, since a preempted block may go on under another multiprocessor's clock.
     for (uint32_t begun = clock();
          next.exists() && uint32_t(clock()) - begun < next.index * STAGGER_CYCLES;) {
@@ -66,11 +70,10 @@ DEVICE_INLINE void run_key_teams(const kda_args &args, const CUtensorMap &projec
     }
     while (next.exists()) {
         group current = next;
-        ring.await_loaded(current.index - RING_GROUPS);
-        team.fill(current, floors, ring.slot(current.index)[team.warp]);
+        team.fill(current, floors, ring);
         next.advance(args.batch, KEY_TEAMS);
+        ring.report_filled(current.index); // First, or it would wait for the fetch too.
         team.fetch(next);
-        ring.report_filled(current.index);
 #pragma unroll 1
         for (int part = QUERY; part <= KEY; part++) {
             team.store_history(current, part);

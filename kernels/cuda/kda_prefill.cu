@@ -44,6 +44,9 @@ __global__ void __launch_bounds__(THREADS, 1)
                 const __grid_constant__ CUtensorMap projected) {
     extern __shared__ block_memory shared[];
     __shared__ uint32_t ticket;
+    if (threadIdx.x == WARP) {
+        prefetch_map(projected);
+    }
     wait_for_prior_kernels();
     let_next_kernel_start();
     if (threadIdx.x == 0) {

@@ -2,15 +2,18 @@
 //
 // Two warpgroups each hold 64 value columns of the state, transposed, as a wgmma accumulator, so
 // that it can be the next product's register operand. A thread has two neighbouring columns.
-// Four more threads load tiles, report loaded and finished groups, and move states. A stage of
-// shared memory goes round three barriers: loaded, used, free.
+// Four more warps load tiles, report loaded and finished groups, and move states. A stage of shared
+// memory goes round three barriers: loaded, used, free. It holds two tiles, since those warps get
+// few turns to issue. So a row may end with an empty tile, which leaves the state as it is.
 #pragma once
 
 #include "kernels/cuda/kda_ring.cuh"
 
 namespace kda {
 
-constexpr int STAGES = 8;
+constexpr int STAGES = 3;
+constexpr int STAGE_TILES = 2;
+static_assert(GROUP_TILES % STAGE_TILES == 0);
 constexpr int STATE_THREADS = 2 * WARPGROUP;
 
 enum helper_thread {
@@ -20,8 +23,10 @@ enum helper_thread {
     STATE_MOVER = LOAD_REPORTER + WARP,
 };
 
-struct alignas(sizeof(panel_lines)) stage {
-    tile operands;
+struct alignas(sizeof(panel_lines)) aligned_tile : tile {};
+
+struct stage {
+    aligned_tile tiles[STAGE_TILES];
     uint64_t loaded;
     uint64_t used;
     uint64_t free;
@@ -51,8 +56,12 @@ struct stage_cursor {
         : address(shared_address(shared.stages)) {
     }
 
-    DEVICE_INLINE const tile &operands() const {
-        return *static_cast<const tile *>(__cvta_shared_to_generic(address));
+    DEVICE_INLINE uint32_t tile_address(int i) const {
+        return address + i * sizeof(aligned_tile);
+    }
+
+    DEVICE_INLINE const tile &operands(int i) const {
+        return *static_cast<const tile *>(__cvta_shared_to_generic(tile_address(i)));
     }
 
     DEVICE_INLINE uint32_t loaded() const {
@@ -77,32 +86,41 @@ struct stage_cursor {
     }
 };
 
+// For a whole warp.
 DEVICE_INLINE void load_tiles(const kda_args &args, int head, ring ring, stage_cursor at) {
     for (group group(args.batch); group.exists(); group.advance(args.batch)) {
-        if (group.offset == 0 && group.slot_in != NO_SLOT) {
+        if (group.offset == 0 && group.slot_in != NO_SLOT && elected()) {
             bulk_prefetch(slot_matrix(args, group.slot_in, head), KDA_MATRIX_BYTES(1));
         }
         ring.await_filled(group.index);
         asm volatile("fence.proxy.async.global;" ::: "memory");
 #pragma unroll 1
-        for (int i = 0; i < group.tiles(); i++, at.advance()) {
+        for (int i = 0; i < group.tiles(); i += STAGE_TILES, at.advance()) {
             barrier_wait(at.free(), at.parity ^ 1);
-            barrier_arrive_expecting(at.loaded(), sizeof(tile));
-            bulk_load(at.address, ring.slot(group.index) + i, sizeof(tile), at.loaded());
+            if (elected()) {
+                barrier_arrive_expecting(at.loaded(), STAGE_TILES * sizeof(tile));
+#pragma unroll
+                for (int j = 0; j < STAGE_TILES; j++) {
+                    bulk_load(at.tile_address(j), ring.slot(group.index) + i + j, sizeof(tile),
+                              at.loaded());
+                }
+            }
         }
     }
     // The recurrence looks one tile ahead, even at the end.
     barrier_wait(at.free(), at.parity ^ 1);
-    barrier_arrive(at.loaded());
+    if (elected()) {
+        barrier_arrive(at.loaded());
+    }
 }
 
 // The key teams may refill a slot as soon as it has been copied.
 DEVICE_INLINE void report_loads(const kda_args &args, ring ring, stage_cursor at) {
     for (group group(args.batch); group.exists(); group.advance(args.batch)) {
 #pragma unroll 1
-        for (int left = group.tiles(); left > 0; left--, at.advance()) {
+        for (int left = group.tiles(); left > 0; left -= STAGE_TILES, at.advance()) {
             barrier_wait(at.loaded(), at.parity);
-            if (left == 1) {
+            if (left <= STAGE_TILES) {
                 atomicAdd(&ring.counters->loaded, 1);
             }
             barrier_arrive(at.used());
@@ -114,7 +132,7 @@ DEVICE_INLINE void report_loads(const kda_args &args, ring ring, stage_cursor at
 DEVICE_INLINE void report_groups(const kda_args &args, ring ring, stage_cursor at) {
     for (group group(args.batch); group.exists(); group.advance(args.batch)) {
 #pragma unroll 1
-        for (int i = 0; i < group.tiles(); i++, at.advance()) {
+        for (int i = 0; i < group.tiles(); i += STAGE_TILES, at.advance()) {
             barrier_wait(at.used(), at.parity);
             barrier_arrive(at.free());
         }
@@ -233,13 +251,14 @@ struct head_state {
         pin_registers(sums);
     }
 
-    DEVICE_INLINE void advance(stage_cursor &at, uint2 *out) {
-        stage_cursor in = at;
-        float products[TILE];
-        start_reading(in.address, products);
+    // Through one of a stage's tiles. `next` is the stage after it.
+    DEVICE_INLINE void advance(const stage_cursor &at, int place, const stage_cursor &next,
+                               uint2 *out) {
+        uint32_t in = at.tile_address(place);
         float4 decays[STEPS];
-        fetch_decays(in.operands(), decays);
-        at.advance();
+        fetch_decays(at.operands(place), decays);
+        float products[TILE];
+        start_reading(in, products);
         decay(decays);
         uint32_t errors[] = {values.x, values.y, values.z, values.w};
         wgmma_wait<0>();
@@ -263,13 +282,16 @@ struct head_state {
         pin_registers(outputs);
         wgmma_fence();
         wgmma_fp16(outputs, errors,
-                   plain_operand(in.address, offsetof(tile, mix), CORE_BYTES, 2 * CORE_BYTES));
+                   plain_operand(in, offsetof(tile, mix), CORE_BYTES, 2 * CORE_BYTES));
         wgmma_commit();
-        wgmma_fp16(sums, errors,
-                   panel_operand(in.address, offsetof(tile, write), sizeof(tile::write[0])));
+        wgmma_fp16(sums, errors, panel_operand(in, offsetof(tile, write), sizeof(tile::write[0])));
         wgmma_commit();
-        barrier_wait(at.loaded(), at.parity);
-        fetch_values(at.operands());
+        if (place + 1 < STAGE_TILES) {
+            fetch_values(at.operands(place + 1));
+        } else {
+            barrier_wait(next.loaded(), next.parity);
+            fetch_values(next.operands(0));
+        }
 
         wgmma_wait<1>();
         pin_registers(outputs);
@@ -280,12 +302,12 @@ struct head_state {
         }
         wgmma_wait<0>();
         pin_registers(sums);
-        barrier_arrive(in.used());
     }
 };
 
 DEVICE_INLINE void carry_state(const kda_args &args, int head, ring ring,
                                recurrence_memory &shared) {
+    constexpr uint32_t TILE_STRIDE = sizeof(tile) / sizeof(uint2);
     const batch &batch = args.batch;
     stage_cursor at(shared);
     head_state state = {};
@@ -298,11 +320,19 @@ DEVICE_INLINE void carry_state(const kda_args &args, int head, ring ring,
         row row = batch.rows[index];
         state.swap(shared, (index - batch.decode_rows) % 2, row.slot_in == NO_SLOT);
         barrier_wait(at.loaded(), at.parity);
-        state.fetch_values(at.operands());
+        state.fetch_values(at.operands(0));
 #pragma unroll 1
-        for (int left = row.count; left > 0; left -= TILE) {
+        for (int left = row.count; left > 0; left -= STAGE_TILES * TILE) {
             place = place == RING_TILES ? 0 : place;
-            state.advance(at, outputs + place++ * uint32_t(sizeof(tile) / sizeof(uint2)));
+            stage_cursor current = at;
+            at.advance();
+            uint2 *out = outputs + place * TILE_STRIDE;
+            place += STAGE_TILES;
+#pragma unroll
+            for (int i = 0; i < STAGE_TILES; i++) {
+                state.advance(current, i, at, out + i * TILE_STRIDE);
+            }
+            barrier_arrive_after_loads(current.used());
         }
         place = ROUND_UP(place, GROUP_TILES);
     }
@@ -330,7 +360,7 @@ DEVICE_INLINE void run_recurrence(const kda_args &args, int head, ring ring,
         return;
     }
     registers_lower<72>();
-    if (threadIdx.x == TILE_LOADER) {
+    if (warp_index() == TILE_LOADER / WARP) {
         load_tiles(args, head, ring, first);
     } else if (threadIdx.x == LOAD_REPORTER) {
         report_loads(args, ring, first);

@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/kda.cuh"
 #include "kernels/cuda/kda_fragments.cuh"
+#include "kernels/cuda/roles.cuh"
 #include "kernels/cuda/wgmma.cuh"
 
 namespace kda {
@@ -97,7 +98,7 @@ struct ring {
     // For a whole warp.
     DEVICE_INLINE void report_filled(unsigned index) const {
         __syncwarp();
-        if (threadIdx.x % WARP == 0) {
+        if (elected()) {
             add_release(&counters->filled[index % RING_GROUPS], 1);
         }
     }

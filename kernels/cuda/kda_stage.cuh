@@ -15,25 +15,27 @@ struct key_weights {
     alignas(16) float biases[DIM];         // In base 2.
 
     DEVICE_INLINE void fetch(const kda_args &args, int head) {
+        unsigned thread = fetcher_index();
+        float bias = __ldg(&args.weights.dt_bias[head * DIM + thread % DIM]);
         decay_up.fetch(args, DECAY_GATE, head);
         const auto *conv = reinterpret_cast<const uint2 *>(args.weights.conv);
-        constexpr int ROUNDS = CEIL_DIV(VALUE * DIM / 8, BLOCK_WARPS);
-        unsigned lane = threadIdx.x % WARP;
+        constexpr int WARPS = FETCHERS / WARP;
+        static_assert(VALUE * DIM / 8 % WARPS == 0);
+        unsigned lane = thread % WARP;
 #pragma unroll
-        for (int round = 0; round < ROUNDS; round++) {
-            unsigned i = round * BLOCK_WARPS + threadIdx.x / WARP;
+        for (int round = 0; round < VALUE * DIM / 8 / WARPS; round++) {
+            unsigned i = round * WARPS + thread / WARP;
             unsigned part = i / (DIM / 8);
             unsigned eighth = i % (DIM / 8);
             float taps[KDA_CONV_TAPS];
             unpack_four(__ldg(&conv[part_column(args, part, head) + 8 * eighth + lane / 4]), taps);
-            if (part < VALUE) {
-                half_taps[part][eighth][lane] = {diagonal(taps[0] / 2), diagonal(taps[1] / 2),
-                                                 diagonal(taps[2] / 2), diagonal(taps[3] / 2)};
-            }
+            half_taps[part][eighth][lane] = {diagonal(taps[0] / 2), diagonal(taps[1] / 2),
+                                             diagonal(taps[2] / 2), diagonal(taps[3] / 2)};
         }
-        if (threadIdx.x < DIM) {
-            biases[threadIdx.x] = __ldg(&args.weights.dt_bias[head * DIM + threadIdx.x]) * LOG2_E;
+        if (thread < DIM) {
+            biases[thread] = bias * LOG2_E;
         }
+        async_fence();
     }
 };
 
@@ -61,6 +63,8 @@ struct stager {
     const key_weights &weights;
     scaled_softplus floors; // Gives a token's decay as a share of the floor.
     staged_tile &staged;
+    const ring &slots;
+    int index; // The group's.
     tile &out;
     int tokens; // From the tile's first to the group's end.
     unsigned lane;
@@ -159,11 +163,6 @@ struct stager {
                 queries[h][j] = pack_bf16(query[2 * h], query[2 * h + 1]);
             }
         }
-#pragma unroll
-        for (int h = 0; h < 2; h++) {
-            out.read[panel][h].store(lane, keys[h]);
-            out.read[panel][2 + h].store(lane, queries[h]);
-        }
         __syncwarp();
 #pragma unroll
         for (int j = 0; j < EIGHTHS; j += 2) {
@@ -175,6 +174,14 @@ struct stager {
                 mma(products.source_key[h], source.rounded, keys[h][j], keys[h][j + 1]);
                 mma(products.source_query[h], source.rounded, queries[h][j], queries[h][j + 1]);
             }
+        }
+        if (panel == 0) { // No sooner, as the recurrence may still be copying the slot.
+            slots.await_loaded(index - RING_GROUPS);
+        }
+#pragma unroll
+        for (int h = 0; h < 2; h++) {
+            out.read[panel][h].store(lane, keys[h]);
+            out.read[panel][2 + h].store(lane, queries[h]);
         }
     }
 

@@ -3,13 +3,19 @@
 #pragma once
 
 #include "kernels/cuda/kda_ring.cuh"
-#include "kernels/cuda/roles.cuh"
 
 namespace kda {
 
 constexpr int BLOCK_TEAMS = 3;
 constexpr int BLOCK_WARPS = BLOCK_TEAMS * GROUP_TILES;
 constexpr int THREADS = BLOCK_TEAMS * WARPGROUP;
+
+// The recurrence waits for a block's first team, so the others fetch the head's weights.
+constexpr int FETCHERS = THREADS - WARPGROUP;
+
+DEVICE_INLINE unsigned fetcher_index() {
+    return threadIdx.x - WARPGROUP;
+}
 
 // One column of the lines from a group's first on. Tokens past its end repeat the last; no decay
 // and a beta of 0 make them harmless.
@@ -67,10 +73,11 @@ struct gate_operand {
 
     DEVICE_INLINE void fetch(const kda_args &args, int gate, int head) {
         constexpr int PIECES = DIM * DIM / 8;
+        static_assert(PIECES % FETCHERS == 0);
         const auto *weights = reinterpret_cast<const uint4 *>(gate_weights(args, gate, head));
 #pragma unroll
-        for (int round = 0; round < CEIL_DIV(PIECES, THREADS); round++) {
-            unsigned i = (round * THREADS + threadIdx.x) % PIECES;
+        for (int round = 0; round < PIECES / FETCHERS; round++) {
+            unsigned i = round * FETCHERS + fetcher_index();
             unsigned g = i / 4 % 8;
             unsigned eighth = i / WARP % 4 * 4 + i % 4;
             unsigned block = i / DIM;
@@ -80,9 +87,7 @@ struct gate_operand {
             uint32_t pairs[] = {piece.x, piece.y, piece.z, piece.w};
 #pragma unroll
             for (int pair = 0; pair < 4; pair++) {
-                if (round * THREADS + threadIdx.x < PIECES) {
-                    (&pieces[block][eighth / 4 * 4 + pair][g].x)[eighth % 4] = pairs[pair];
-                }
+                (&pieces[block][eighth / 4 * 4 + pair][g].x)[eighth % 4] = pairs[pair];
             }
         }
     }
@@ -179,7 +184,7 @@ struct team {
         }
         parity ^= 1;
 #pragma unroll 1
-        for (int token = max(group.tokens() - TILE * warp, 0); token < TILE; token++) {
+        for (int token = max(group.tokens() - TILE * warp, -HISTORY); token < TILE; token++) {
 #pragma unroll
             for (input_lines &part : inputs.parts) {
                 part.at(HISTORY + token, lane) = {};
@@ -227,11 +232,5 @@ struct team {
         }
     }
 };
-
-// Every thread of a block calls this once it has asked for the head's weights.
-DEVICE_INLINE void wait_for_weights() {
-    async_fence();
-    __syncthreads();
-}
 
 } // namespace kda

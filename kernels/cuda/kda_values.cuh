@@ -8,6 +8,10 @@ namespace kda {
 
 static_assert(RING_GROUPS % BLOCK_TEAMS == 0, "a slot stays with one team");
 
+// A relay is a named barrier for each team, from this one on.
+constexpr int FILLING_RELAY = 1;
+constexpr int DRAINING_RELAY = FILLING_RELAY + BLOCK_TEAMS;
+
 struct value_block_memory {
     gate_operand gate_up;
     tile_inputs<VALUE, 1> inputs[BLOCK_WARPS];
@@ -17,10 +21,12 @@ struct value_block_memory {
     DEVICE_INLINE void fetch_weights(const kda_args &args, int head) {
         gate_up.fetch(args, OUTPUT_GATE, head);
         const auto *conv = reinterpret_cast<const uint2 *>(args.weights.conv);
-        if (threadIdx.x < DIM) {
-            taps[threadIdx.x] = conv[part_column(args, VALUE, head) + threadIdx.x];
-            half_gains[threadIdx.x] = 0.5F * load_bf16(args.weights.o_norm.gain + threadIdx.x);
+        unsigned channel = fetcher_index();
+        if (channel < DIM) {
+            taps[channel] = conv[part_column(args, VALUE, head) + channel];
+            half_gains[channel] = 0.5F * load_bf16(args.weights.o_norm.gain + channel);
         }
+        async_fence();
     }
 };
 
@@ -35,6 +41,18 @@ struct value_team : team {
         if (group.exists()) {
             fetch_inputs(group, inputs);
         }
+    }
+
+    // Teams that fall into step all compute or all wait for memory at once. So they fill one at a
+    // time, in the order of their groups, and likewise drain.
+    DEVICE_INLINE void await_turn(int relay, bool first) const {
+        if (!first) {
+            named_sync(relay + number, 2 * WARPGROUP);
+        }
+    }
+
+    DEVICE_INLINE void pass_turn(int relay) const {
+        named_arrive(relay + (number + 1) % BLOCK_TEAMS, 2 * WARPGROUP);
     }
 
     // A lane convolves 4 channels.
@@ -133,9 +151,11 @@ DEVICE_INLINE void run_value_teams(const kda_args &args, const CUtensorMap &proj
     team.open(team.inputs);
     group filling(args.batch);
     filling.advance(args.batch, team.number);
+    if (team.number > 0) {
+        shared.fetch_weights(args, head);
+    }
     team.fetch(filling);
-    shared.fetch_weights(args, head);
-    wait_for_weights();
+    __syncthreads();
 
     group draining = filling;
     for (int index = team.number; draining.exists(); index += BLOCK_TEAMS) {
@@ -148,7 +168,9 @@ DEVICE_INLINE void run_value_teams(const kda_args &args, const CUtensorMap &proj
             team.load_outputs(place, outputs);
         }
         if (fills) {
+            team.await_turn(FILLING_RELAY, index == 0);
             team.store_values(filling, place);
+            team.pass_turn(FILLING_RELAY);
             team.store_history(filling, VALUE);
             filling.advance(args.batch, BLOCK_TEAMS);
             team.fetch(filling);
@@ -160,8 +182,10 @@ DEVICE_INLINE void run_value_teams(const kda_args &args, const CUtensorMap &proj
         }
         float gates[DIM / 2];
         if (drains) {
+            team.await_turn(DRAINING_RELAY, draining.index == 0);
             team.make_gates(low_rank, gates);
             team.finish(draining, gates, outputs);
+            team.pass_turn(DRAINING_RELAY);
             draining.advance(args.batch, BLOCK_TEAMS);
         }
     }

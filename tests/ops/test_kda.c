@@ -325,26 +325,31 @@ static void three_rows_padded_to_four(void **state) {
 }
 
 // The NaN must reach its own row's output, where the sampler will see it, and no other.
-static void nan_stays_in_its_row(void **state) {
+static void check_nan_stays_in_its_row(void **state, int32_t count) {
     enum {
         ROWS = 8,
         DECODING = 4,
-        COUNT = 21,
         BAD_DECODE = 1,
-        BAD_PREFILL = DECODING + COUNT
     };
-    struct kda_trial trial = open_trial(state, 1, DECODING + (ROWS - DECODING) * COUNT, ROWS);
+    int32_t bad_prefill = DECODING + count;
+    struct kda_trial trial = open_trial(state, 1, DECODING + (ROWS - DECODING) * count, ROWS);
     struct row rows[ROWS];
     for (int32_t i = 0; i < ROWS; i++) {
-        rows[i] = row_of(i < DECODING ? 1 : COUNT, i, i);
+        rows[i] = row_of(i < DECODING ? 1 : count, i, i);
     }
     poison_line(&trial, BAD_DECODE);
-    poison_line(&trial, BAD_PREFILL);
+    poison_line(&trial, bad_prefill);
     kda_trial_step(&trial, rows, ROWS, DECODING);
     const float *out = rig_read_bf16(trial.rig, trial.device.out, (size_t)trial.tokens_done * DIM);
     assert_true(isnan(out[(size_t)BAD_DECODE * DIM]));
-    assert_true(isnan(out[(size_t)(BAD_PREFILL + COUNT - 1) * DIM]));
+    assert_true(isnan(out[(size_t)(bad_prefill + count - 1) * DIM]));
     kda_trial_check_and_close(&trial);
+}
+
+// With 14 tokens, the NaN lies in the convolution's reach of the empty tile that ends a row.
+static void nan_stays_in_its_row(void **state) {
+    check_nan_stays_in_its_row(state, 21);
+    check_nan_stays_in_its_row(state, 14);
 }
 
 static void slots_past_4_gib(void **state) {
