@@ -1,5 +1,5 @@
 // A team is a warpgroup of KDA's prefill kernel that takes a group at a time, a tile to each warp.
-// Its warps share only the wgmma that expands a gate. This is what both kinds of team need.
+// Its warps share no data but in the wgmma that expands a gate. This is what both kinds need.
 #pragma once
 
 #include "kernels/cuda/kda_ring.cuh"

@@ -11,6 +11,7 @@ enum {
     DEPTH = 4 * STEP_TOKENS, // Of the one context that all rows continue.
     ROW_PAGES = (DEPTH + STEP_TOKENS) / PAGE_TOKENS,
     POOL_PAGES = ROW_PAGES + MOST_ROWS,
+    SLOTS = 2 * MOST_ROWS, // What the rows read, and then what they write.
     REPEATS = 200,
 };
 
@@ -33,6 +34,7 @@ struct trial {
     struct state_layout layout;
     struct weights *weights;
     struct executor *executor;
+    struct state_pools pools;
     int32_t tokens[STEP_TOKENS];
     int32_t lanes[MOST_ROWS];
     int32_t pages[MOST_ROWS][ROW_PAGES];
@@ -73,11 +75,11 @@ static void open_model(struct trial *trial, bool fp8) {
     assert_int_equal(executor_open(device, &trial->config, &trial->layout, trial->weights, limits,
                                    &trial->executor, &error),
                      STATUS_OK);
-    struct state_pools pools = {
-        rig_zeroed(trial->rig, (1 + MOST_ROWS) * trial->layout.slot_bytes), 1 + MOST_ROWS,
+    trial->pools = (struct state_pools){
+        rig_zeroed(trial->rig, SLOTS * trial->layout.slot_bytes), SLOTS,
         rig_zeroed(trial->rig, POOL_PAGES * trial->layout.page_bytes), POOL_PAGES};
     rig_wait(trial->rig);
-    assert_int_equal(executor_start(trial->executor, pools, &error), STATUS_OK);
+    assert_int_equal(executor_start(trial->executor, trial->pools, &error), STATUS_OK);
 }
 
 // It goes into slot 0 and the first pages.
@@ -115,8 +117,8 @@ static struct plan plan_step(struct trial *trial, struct size size) {
         }
         trial->rows[r] = (struct plan_row){.count = size.tokens,
                                            .position = size.position,
-                                           .slot_in = size.position == 0 ? NO_SLOT : 0,
-                                           .slot_out = 1 + r,
+                                           .slot_in = size.position == 0 ? NO_SLOT : r,
+                                           .slot_out = MOST_ROWS + r,
                                            .pages = trial->pages[r],
                                            .tokens = trial->tokens + (size_t)r * size.tokens,
                                            .lanes = trial->lanes + r,
@@ -126,12 +128,34 @@ static struct plan plan_step(struct trial *trial, struct size size) {
     return (struct plan){.rows = trial->rows, .row_count = size.rows};
 }
 
+// So that a kernel that takes one row's state for another's is seen.
+static void vary_states(struct trial *trial) {
+    struct plan plan = plan_step(trial, (struct size){MOST_ROWS - 1, 8, DEPTH});
+    for (int32_t r = 0; r < plan.row_count; r++) {
+        trial->rows[r].slot_in = 0;
+        trial->rows[r].slot_out = 1 + r;
+    }
+    executor_launch(trial->executor, &plan);
+    finish(trial);
+}
+
+static uint64_t digest_states(const struct trial *trial, int32_t rows) {
+    struct rig *rig = trial->rig;
+    struct digest_piece written = {trial->pools.slots + MOST_ROWS * trial->layout.slot_bytes,
+                                   rows * trial->layout.slot_bytes, 0};
+    struct digest_args args = {1, rig_upload(rig, &written, sizeof written),
+                               rig_zeroed(rig, sizeof(uint64_t))};
+    rig->ops->digest(rig->queue, &args);
+    return *(uint64_t *)rig_read(rig, args.digest, sizeof(uint64_t));
+}
+
 static int32_t count_changes(struct trial *trial, struct size size) {
     struct plan plan = plan_step(trial, size);
     size_t bytes = size.rows * sizeof *trial->first;
     executor_launch(trial->executor, &plan);
     memcpy(trial->first, finish(trial), bytes);
     assert_true(trial->first->finite && trial->first->logprob < 0);
+    uint64_t states = digest_states(trial, size.rows);
     int32_t changes = 0;
     for (int32_t repeat = 0; repeat < REPEATS; repeat += EXECUTOR_DEPTH) {
         for (int32_t i = 0; i < EXECUTOR_DEPTH; i++) {
@@ -140,9 +164,10 @@ static int32_t count_changes(struct trial *trial, struct size size) {
         for (int32_t i = 0; i < EXECUTOR_DEPTH; i++) {
             changes += memcmp((const void *)finish(trial), (void *)trial->first, bytes) != 0;
         }
+        changes += digest_states(trial, size.rows) != states;
     }
-    print_message("%d rows of %d at %d: %d of %d differ\n", size.rows, size.tokens, size.position,
-                  changes, REPEATS);
+    print_message("%d rows of %d at %d: %d changes in %d repeats\n", size.rows, size.tokens,
+                  size.position, changes, REPEATS);
     return changes;
 }
 
@@ -152,6 +177,7 @@ static void check_repeats(void **state, bool fp8) {
     trial->rig = rig;
     open_model(trial, fp8);
     read_context(trial);
+    vary_states(trial);
     int32_t changes = 0;
     for (size_t i = 0; i < COUNT_OF(SIZES); i++) {
         changes += count_changes(trial, SIZES[i]);
