@@ -46,8 +46,7 @@ def test_transfers_go_on_after_a_peer_dies_while_sending(launch, build, judge, v
     assert answer(0).transfer_bytes
     blocked = offer()
     die_while_sending(build, blocked)
-    if victim == 2:  # A blocked source would leave this pull to time out, which is slow.
-        answer(1)
+    answer(1)  # Its first transfer fails.
     wait_until(lambda: offer() != blocked, "a new address")
     timings = answer(2)
     assert timings.transfer_bytes and not timings.recoveries

@@ -44,6 +44,7 @@ struct pair {
     struct peer receiver;
     uint8_t *offer;
     size_t offer_bytes;
+    bool may_renew; // A busy peer is to be stopped.
 };
 
 static struct route route;
@@ -75,7 +76,7 @@ static struct pair *open_pair(int64_t stall_ns) {
 
 static void close_pair(struct pair *pair) {
     assert_true(source_stop(&pair->source));
-    assert_true(route.transport == NET_AUTO || pair->receiver.renewals == 0);
+    assert_true(pair->may_renew || pair->receiver.renewals == 0);
     peer_close(&pair->receiver);
     free(pair->offer);
     free(pair);
@@ -254,6 +255,7 @@ static void expect_idle(void) {
 
 // A pull may fail only if the address that it was given has been replaced.
 static void turn_the_tables(struct pair *pair) {
+    pair->may_renew = route.transport == NET_AUTO;
     size_t bytes;
     uint8_t *own = net_offer(pair->receiver.net, &all_pages, 1, &bytes);
     while (source_start_pulling(&pair->source, own, bytes, all_pages) != STATUS_OK) {

@@ -91,7 +91,8 @@ static enum status allocate_regions(struct fabric *fabric, struct error *error) 
     return device->queue_open(device, NULL, &fabric->queue, error);
 }
 
-// For UCX_TLS.
+// For UCX_TLS. Its other shared memories name a queue by a descriptor or an address, so a peer with
+// an offer from before fabric_renew would write into whatever has taken that.
 static char *list_transports(const struct fabric *fabric) {
     const struct net_config *config = &fabric->config;
     if (config->transport == NET_TCP) {
@@ -100,7 +101,7 @@ static char *list_transports(const struct fabric *fabric) {
     bool use_cuda = config->device->kind == DEVICE_CUDA && !config->always_stage;
     bool within_host = config->transport == NET_AUTO;
     return alloc_printf("self%s%s%s%s", fabric->network.port != NULL ? ",rc" : "",
-                        within_host ? ",sm" : "", use_cuda ? ",cuda_copy" : "",
+                        within_host ? ",sysv,cma" : "", use_cuda ? ",cuda_copy" : "",
                         use_cuda && within_host ? ",cuda_ipc" : "");
 }
 

@@ -43,8 +43,7 @@ static void note_lane(struct lanes *lanes, const char *line) {
                is_named(name, "srd")) {
         lanes->rdma = true;
         lanes->rdma_carries_host_gets |= strstr(line, " rma#") != NULL;
-    } else if (is_named(name, "posix") || is_named(name, "sysv") || is_named(name, "cma") ||
-               is_named(name, "xpmem") || is_named(name, "knem") || is_named(name, "self")) {
+    } else if (is_named(name, "sysv") || is_named(name, "cma") || is_named(name, "self")) {
         lanes->shm = true;
     }
 }

@@ -139,9 +139,11 @@ static void end_links(struct net *net, const struct error *cause) {
 // All peers on a host write into one queue of ours. One that dies between taking a place in it and
 // filling that place blocks the rest for good, and the only sign is that UCX will not arm. A dead
 // peer's full queue gives the same sign, and has the same cure. The wait spares a peer that only
-// paused, and ends before a blocked pull is tried again; the lull spares transfers that still move.
+// paused, and ends before a blocked pull is tried again; a lull spares the transfers that we can
+// see moving, but is not awaited for ever.
 static bool needs_renewal(const struct net *net, int64_t quiet_ns) {
-    return net->blocked_ns > net->fabric.config.stall_ns / 2 && quiet_ns > LULL_NS;
+    int64_t stall_ns = net->fabric.config.stall_ns;
+    return net->blocked_ns > (quiet_ns > LULL_NS ? stall_ns / 2 : stall_ns);
 }
 
 static void renew(struct net *net) {
