@@ -2,10 +2,11 @@
 transformers, accelerate, 70 GB of GPU memory and 28 GB in /dev/shm."""
 
 import dataclasses
-import gc
 import tempfile
 import time
 import zlib
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import accuracy
@@ -32,6 +33,7 @@ def write_model(folder, device):
 
     make_checkpoint.write_all_but_weights(folder, SHAPE)
     checkpoint.write_weights(folder, checkpoint.tensors(SHAPE), values, SHARD_BYTES)
+    torch.cuda.empty_cache()
 
 
 def judge(folder, device):
@@ -43,11 +45,7 @@ def judge(folder, device):
     rough = [reference.predict(model, tokens) for tokens in sequences]
     model.float()
     exact = [reference.predict(model, tokens) for tokens in sequences]
-    golden = reference.golden(sequences, exact, rough)
-    del model, rough, exact
-    gc.collect()
-    torch.cuda.empty_cache()
-    return golden
+    return reference.golden(sequences, exact, rough)
 
 
 @pytest.mark.gpu
@@ -61,7 +59,9 @@ def test_logprobs_at_the_real_width_are_within_the_error_of_bf16(launch, device)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         write_model(Path(folder), device)
         report("wrote the checkpoint")
-        golden = judge(Path(folder), device)
+        # Only a process's end gives all of torch's GPU memory back.
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            golden = pool.submit(judge, Path(folder), device).result()
         report("ran transformers")
         server = launch.serve(*accuracy.DISAGGREGATED, model=folder)
         report("started the cluster")
