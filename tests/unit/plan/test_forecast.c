@@ -61,24 +61,24 @@ static void steps_are_within_a_tenth_of_measurements(void **state) {
         struct step_work work;
         double ms;
     } cases[] = {
-        {cost_kda_s, false, {1, 1, 8 * K, 0}, 0.269},
-        {cost_kda_s, false, {1, 256, 1, 0}, 0.286},
-        {cost_mla_s, false, {1, 1, 8 * K, 0}, 1.13},
-        {cost_mla_s, false, {1, 1, 128 * K, 0}, 252},
-        {cost_mla_s, false, {1, 1, 1, MILLION}, 0.270},
-        {cost_moe_s, false, {1, 1, 1, 0}, 0.0328},
-        {cost_moe_s, false, {1, 16, 1, 0}, 0.331},
-        {cost_moe_s, false, {1, 64, 1, 0}, 0.698},
+        {cost_kda_s, false, {1, 1, 8 * K, 0}, 0.264},
+        {cost_kda_s, false, {1, 256, 1, 0}, 0.275},
+        {cost_mla_s, false, {1, 1, 8 * K, 0}, 1.17},
+        {cost_mla_s, false, {1, 1, 128 * K, 0}, 254},
+        {cost_mla_s, false, {1, 1, 1, MILLION}, 0.271},
+        {cost_moe_s, false, {1, 1, 1, 0}, 0.0329},
+        {cost_moe_s, false, {1, 16, 1, 0}, 0.332},
+        {cost_moe_s, false, {1, 64, 1, 0}, 0.700},
         {cost_moe_s, false, {1, 256, 1, 0}, 0.834},
-        {cost_moe_s, false, {1, 1, 2 * K, 0}, 0.978},
-        {cost_moe_s, false, {1, 1, 8 * K, 0}, 1.74},
-        {cost_moe_s, true, {1, 1, 1, 0}, 0.0215},
-        {cost_moe_s, true, {1, 64, 1, 0}, 0.396},
-        {cost_moe_s, true, {1, 1, 8 * K, 0}, 1.83},
+        {cost_moe_s, false, {1, 1, 2 * K, 0}, 0.980},
+        {cost_moe_s, false, {1, 1, 8 * K, 0}, 1.76},
+        {cost_moe_s, true, {1, 1, 1, 0}, 0.0217},
+        {cost_moe_s, true, {1, 64, 1, 0}, 0.398},
+        {cost_moe_s, true, {1, 1, 8 * K, 0}, 1.81},
         {cost_step_s, false, {1, 1, 1, 4 * K}, 1.74},
-        {cost_step_s, false, {1, 1, 1, 128 * K}, 2.02},
-        {cost_step_s, false, {1, 1, 1, MILLION}, 3.69},
-        {cost_step_s, false, {1, 4, 1, K}, 3.92},
+        {cost_step_s, false, {1, 1, 1, 128 * K}, 2.03},
+        {cost_step_s, false, {1, 1, 1, MILLION}, 3.68},
+        {cost_step_s, false, {1, 4, 1, K}, 3.93},
         {cost_step_s, false, {1, 8, 1, 4 * K}, 6.65},
         {cost_step_s, false, {1, 5, 1, MILLION}, 13.7},
         {cost_step_s, false, {1, 64, 1, 8 * K}, 21.8},
@@ -92,7 +92,7 @@ static void steps_are_within_a_tenth_of_measurements(void **state) {
 
 static void first_tokens_are_within_a_tenth_of_measurements(void **state) {
     (void)state;
-    const int32_t cases[][2] = {{8 * K, 89}, {32 * K, 426}, {128 * K, 2830}, {MILLION - K, 113300}};
+    const int32_t cases[][2] = {{8 * K, 91}, {32 * K, 433}, {128 * K, 2855}, {MILLION - K, 114600}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct scenario scenario = h200s(1, cases[i][0], 1, 1);
         assert_near(forecast_best(&scenario, FAMILY_REPLICAS).first_token_s * 1e3, cases[i][1],
@@ -103,8 +103,8 @@ static void first_tokens_are_within_a_tenth_of_measurements(void **state) {
 // Output tokens a second, from deltactl bench against one H200. No constant was fitted to these.
 static void throughput_is_within_a_tenth_of_measurements(void **state) {
     (void)state;
-    const int32_t cases[][2] = {{1, 509},   {4, 892},    {16, 1370},
-                                {64, 2437}, {128, 3469}, {256, 4712}};
+    const int32_t cases[][2] = {{1, 512},   {4, 889},    {16, 1370},
+                                {64, 2433}, {128, 3464}, {256, 4694}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct scenario scenario = h200s(1, K, 128, cases[i][0]);
         assert_near(forecast_best(&scenario, FAMILY_REPLICAS).tokens_per_s, cases[i][1], 0.1);
@@ -117,8 +117,8 @@ static void an_h100_is_within_a_tenth_of_measurements(void **state) {
     struct scenario h100 = h200s(1, 8 * K, 1, 1);
     h100.replica.gpu = cost_h100;
     h100.replica.fp8_experts = true;
-    assert_near(forecast_best(&h100, FAMILY_REPLICAS).first_token_s * 1e3, 95.4, 0.1);
-    assert_near(cost_step_s(&h100.replica, (struct step_work){1, 1, 1, 4 * K}) * 1e3, 1.81, 0.1);
+    assert_near(forecast_best(&h100, FAMILY_REPLICAS).first_token_s * 1e3, 93.0, 0.1);
+    assert_near(cost_step_s(&h100.replica, (struct step_work){1, 1, 1, 4 * K}) * 1e3, 1.80, 0.1);
 }
 
 static void an_h100_needs_fp8_or_a_group(void **state) {
