@@ -9,7 +9,7 @@ import threading
 from dataclasses import dataclass, field
 
 import grpc
-from client import Client, wait_until
+from client import PATIENCE_S, Client, wait_until
 
 DROP, SAVE, RESTORE, ERASE, LIST_SAVED = range(1, 6)
 GREEDY = {"top_p": 1, "repetition_penalty": 1}
@@ -114,6 +114,15 @@ class Attachment(Client):
         context = {"name": name, "owner": owner}
         self.send(context={"id": sequence.id, "verb": verb, "context": context, **fields})
         return sequence.wait_for("context_reply")
+
+    def lend(self, **fields) -> list:
+        """Plays a peer instead: one request on a Lend call, and all of its replies."""
+        request = self.message("deltad.worker.LendRequest")
+        reply = self.message("deltad.worker.LendReply")
+        call = self.channel.stream_stream(
+            "/deltad.worker.Worker/Lend", request.SerializeToString, reply.FromString
+        )
+        return list(call(iter([request(**fields)]), timeout=PATIENCE_S))
 
 
 def attach(launch, *flags, role="both", **options) -> Attachment:

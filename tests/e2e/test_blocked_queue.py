@@ -11,13 +11,7 @@ from test_failover import SAMPLED
 
 def offers_of(peer: Attachment) -> list[bytes]:
     """In order of layers, as a worker that meets it would get them."""
-    request = peer.message("deltad.worker.LendRequest")
-    reply = peer.message("deltad.worker.LendReply")
-    lend = peer.channel.stream_stream(
-        "/deltad.worker.Worker/Lend", request.SerializeToString, reply.FromString
-    )
-    pin = request(pin={"fingerprint": peer.hello.fingerprint})
-    [answer] = lend(iter([pin]), timeout=PATIENCE_S)
+    [answer] = peer.lend(pin={"fingerprint": peer.hello.fingerprint})
     return [holding.offer for holding in answer.manifest.holdings]
 
 

@@ -178,11 +178,9 @@ def test_a_bad_run_is_refused_by_name(worker, fields, cause):
     ],
 )
 def test_a_bad_pin_is_refused(worker, pin, code):
-    request = worker.message("deltad.worker.LendRequest")
     fields = {"pin": pin | {"fingerprint": worker.hello.fingerprint}} if pin else {"confirm": {}}
-    lend = worker.channel.stream_stream("/deltad.worker.Worker/Lend", request.SerializeToString)
     with pytest.raises(grpc.RpcError) as refusal:
-        list(lend(iter([request(**fields)]), timeout=PATIENCE_S))
+        worker.lend(**fields)
     assert refusal.value.code() == code
 
 

@@ -2,6 +2,7 @@
 // overlap, and a race can change a few weights of one product, which no error bound would notice.
 #include "kernels/seeded.h"
 #include "tests/ops/check.h"
+#include "tests/rig/published.h"
 #include "worker/exec/executor.h"
 
 enum {
@@ -50,21 +51,8 @@ static const struct sample_result *finish(struct trial *trial) {
 }
 
 static void open_model(struct trial *trial, bool fp8) {
-    trial->config = (struct model_config){
-        .hidden = 2304,
-        .vocab = 163840,
-        .kda_heads = 32,
-        .mla_heads = 32,
-        .dense_width = 9216,
-        .moe = {256, 1, 8, 1024, true, 2.446F},
-        .norm_epsilon = 1e-5F,
-        .fp8_cache = fp8,
-        .layer_count = LAYERS,
-    };
-    for (int32_t i = 0; i < LAYERS; i++) {
-        trial->config.layers[i] =
-            (struct layer_config){i % 4 == 3 ? MIXER_MLA : MIXER_KDA, i == 0 ? FFN_DENSE : FFN_MOE};
-    }
+    trial->config = published_config(LAYERS);
+    trial->config.fp8_cache = fp8;
     struct device *device = trial->rig->device;
     struct weights_options options = {.synthetic = true, .fp8_experts = fp8};
     struct executor_limits limits = {STEP_TOKENS, MOST_ROWS, DEPTH + STEP_TOKENS};

@@ -1,4 +1,5 @@
 #include "tests/ops/check.h"
+#include "tests/rig/published.h"
 #include "worker/model/stages.h"
 
 enum {
@@ -7,26 +8,9 @@ enum {
     MILLION = 1 << 20,
 };
 
-static struct model_config published(void) {
-    static const char mixers[] = "KKKMKKKMKKKMKKKMKKKMKKKMKKM";
-    struct model_config config = {
-        .hidden = 2304,
-        .kda_heads = 32,
-        .mla_heads = 32,
-        .dense_width = 9216,
-        .moe = {.experts = 256, .shared_experts = 1, .experts_per_token = 8, .width = 1024},
-        .layer_count = LAYERS,
-    };
-    for (int32_t i = 0; i < LAYERS; i++) {
-        config.layers[i] = (struct layer_config){mixers[i] == 'M' ? MIXER_MLA : MIXER_KDA,
-                                                 i == 0 ? FFN_DENSE : FFN_MOE};
-    }
-    return config;
-}
-
 static void runs_tile_the_layers_and_spread_a_long_prompt_s_attention(void **state) {
     (void)state;
-    struct model_config config = published();
+    struct model_config config = published_config(LAYERS);
     for (int32_t stages = 1; stages <= LAYERS; stages++) {
         struct layer_run runs[LAYERS];
         struct error error;
@@ -47,7 +31,7 @@ static void runs_tile_the_layers_and_spread_a_long_prompt_s_attention(void **sta
 
 static void the_cut_follows_the_prompt_s_length(void **state) {
     (void)state;
-    struct model_config config = published();
+    struct model_config config = published_config(LAYERS);
     struct layer_run runs[4];
     struct error error;
     stages_balance(&config, 4, MILLION, runs, &error);

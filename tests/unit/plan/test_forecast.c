@@ -8,31 +8,19 @@
 
 #include "common/arith.h"
 #include "daemon/plan/forecast.h"
+#include "tests/rig/published.h"
 
 enum {
     K = 1024,
     MILLION = K * K,
 };
 
-static struct model_config config = {
-    .hidden = 2304,
-    .vocab = 163840,
-    .context_tokens = MILLION,
-    .kda_heads = 32,
-    .mla_heads = 32,
-    .dense_width = 9216,
-    .moe = {.experts = 256, .shared_experts = 1, .experts_per_token = 8, .width = 1024},
-    .layer_count = 27,
-};
+static struct model_config config;
 static struct state_layout layout;
 
 static int set_up(void **state) {
     (void)state;
-    for (int32_t i = 0; i < config.layer_count; i++) {
-        bool mla = i % 4 == 3 || i == config.layer_count - 1;
-        config.layers[i] =
-            (struct layer_config){mla ? MIXER_MLA : MIXER_KDA, i == 0 ? FFN_DENSE : FFN_MOE};
-    }
+    config = published_config(27);
     state_layout_init(&layout, &config, 0);
     return 0;
 }
